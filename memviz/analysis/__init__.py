@@ -1,0 +1,1 @@
+"""Tables and findings, as pure functions of a trace."""

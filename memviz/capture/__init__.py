@@ -1,0 +1,1 @@
+"""Watching a step: which layer runs, what each tensor is for, and what the allocator does."""

@@ -1,0 +1,131 @@
+"""Reading the profiler's events into a ledger."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from memviz.capture import internals
+from memviz.capture.tracker import Tracker
+from memviz.record.trace import NO_LAYER
+
+MARK_PREFIX = "memviz:"
+_SMALLEST_SCRATCH = 256
+"""Below this a block is a wrapped number or the like, not a buffer."""
+
+KernelKey = tuple[str, str, int]
+"""An operator's name, and the layer and phase in which it ran."""
+
+
+class KernelEvent(NamedTuple):
+    block: int
+    """Numbered within the call."""
+    size: int
+    """Negative for a free."""
+
+
+KernelLog = dict[KernelKey, list[tuple[KernelEvent, ...]]]
+"""What each call of a kernel allocated and freed, in order. Empty for a call without scratch space."""
+
+
+def kernel_key(name: str, tracker: Tracker) -> KernelKey:
+    phase, layer, _ = tracker.ledger.place
+    return name, "" if layer == NO_LAYER else tracker.rows.all[layer].path, phase
+
+
+class EventReader:
+    """Merges the allocator's events with the calls that the tracker posted, in the order they happened."""
+
+    def __init__(self, tracker: Tracker, posted: list[tuple[Callable[..., None], tuple[Any, ...]]]) -> None:
+        self.operators = 0
+        self.other_devices: set[str] = set()
+        self.reads_operands = False
+        self._tracker, self._ledger = tracker, tracker.ledger
+        self._posted = posted
+        self._applied = 0
+        self._kernels: KernelLog = defaultdict(list)
+
+    def read(self, events: list[Any]) -> KernelLog:
+        self._read(events)
+        self._catch_up(len(self._posted))
+        return {key: calls for key, calls in self._kernels.items() if any(calls)}
+
+    def _catch_up(self, count: int) -> None:
+        for function, arguments in self._posted[self._applied : count]:
+            function(*arguments)
+        self._applied = max(self._applied, count)
+
+    def _read(self, events: list[Any], inside: list[tuple[int, int]] | None = None) -> None:
+        for event in events:
+            if event.tag == internals.ALLOCATION_EVENT:
+                self._read_allocation(event.extra_fields, inside)
+                continue
+            name = event.name
+            if name.startswith(MARK_PREFIX):
+                self._catch_up(int(name[len(MARK_PREFIX) :]))
+            elif inside is None and _is_kernel(name):
+                self._read_kernel(name, event)
+            else:
+                if name.startswith(internals.BACKWARD_NODE_PREFIX):
+                    self._tracker.enter_node(event.extra_fields.sequence_number)
+                elif name.startswith(("Torch-Compiled Region", "CompiledFunction")):
+                    self._tracker.ran_compiled_code = True
+                self._read(event.children, inside)
+
+    def _read_allocation(self, fields: Any, inside: list[tuple[int, int]] | None) -> None:
+        size, address = fields.alloc_size, fields.ptr
+        if fields.device.type != "cpu":
+            self.other_devices.add(fields.device.type)
+            return
+        # A free is matched by address: after an earlier profile, its reported size can be stale.
+        if size > 0:
+            self._ledger.allocate(address, size)
+        else:
+            self._ledger.free(address)
+        if inside is not None and abs(size) >= _SMALLEST_SCRATCH:
+            inside.append((address, size))
+
+    def _read_kernel(self, name: str, event: Any) -> None:
+        self.operators += 1
+        if self.reads_operands:
+            self._use_operands(event.extra_fields.inputs)
+        key = kernel_key(name, self._tracker)
+        inside: list[tuple[int, int]] = []
+        self._read(event.children, inside)
+        self._kernels[key].append(_with_scratch(inside) if len(inside) > 1 else ())
+
+    def _use_operands(self, operands: list[Any]) -> None:
+        for operand in operands:
+            if isinstance(operand, list):
+                self._use_operands(operand)
+            elif isinstance(operand, internals.OperandMetadata) and operand.storage_data_ptr:
+                self._tracker.inventory.use_storage(operand.storage_data_ptr)
+
+
+def _with_scratch(inside: list[tuple[int, int]]) -> tuple[KernelEvent, ...]:
+    """Number the blocks of one kernel call, or return nothing if it freed none of them."""
+    blocks: dict[int, int] = {}
+    events: list[KernelEvent] = []
+    for address, size in inside:
+        if size > 0:
+            blocks[address] = len(events)
+            events.append(KernelEvent(len(events), size))
+        elif address in blocks:
+            events.append(KernelEvent(blocks.pop(address), size))
+    return tuple(events) if len(events) > len(blocks) else ()
+
+
+@functools.cache
+def _is_kernel(name: str) -> bool:
+    """Whether a prediction would see this operator as one piece, rather than the operators that it calls."""
+    namespace, _, short_name = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), short_name, None) if namespace.isidentifier() else None
+    if packet is None or not short_name.isidentifier():
+        return False
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
+    return any(
+        internals.is_dispatched(op) and not internals.is_composite(op) and torch.Tag.generated not in op.tags
+        for op in overloads
+    )

@@ -1,0 +1,181 @@
+"""The running account of a step. Real runs and predictions both write one, and it becomes the trace."""
+
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from memviz.record.trace import NO_LAYER, Allocations, Category, Column, Phase
+
+_FOREVER = np.iinfo(np.int64).max
+
+
+class Place(NamedTuple):
+    """Where the step is."""
+
+    phase: Phase
+    layer: int
+    site: int
+
+
+class Span(NamedTuple):
+    """The part of a ledger between two ticks, counted from the first."""
+
+    allocations: Allocations
+    phase_at: Column
+    layer_at: Column
+
+
+class Ledger:
+    """Allocations by address, with the place each was made and the role it turned out to have."""
+
+    def __init__(self) -> None:
+        self.tick = 0
+        self.place = Place(Phase.FORWARD, NO_LAYER, -1)
+        self._places = [self.place]
+        self._caller = self.place
+        self._node = self.place
+
+        self._live: dict[int, int] = {}
+        self._size: list[int] = []
+        self._born: list[int] = []
+        self._died: dict[int, int] = {}
+        self._roles: dict[int, tuple[Category, int | None]] = {}
+        self._holders: dict[int, Hashable] = {}
+
+        self._backward_starts: list[int] = []
+        self._forward_ends: list[int] = []
+        self._first_unsettled = 0
+
+    def allocate(self, address: int, size: int) -> None:
+        if address in self._live:
+            self.free(address)
+        self.tick += 1
+        self._places.append(self.place)
+        self._live[address] = len(self._size)
+        self._size.append(size)
+        self._born.append(self.tick)
+
+    def free(self, address: int) -> None:
+        index = self._live.pop(address, None)
+        if index is not None:
+            self.tick += 1
+            self._places.append(self.place)
+            self._died[index] = self.tick
+
+    def entry_at(self, address: int) -> int | None:
+        return self._live.get(address)
+
+    def reuse(self, old: int, new: int) -> None:
+        """Count entry `new` as written over entry `old`, provided that `old` has died."""
+        if old in self._died and new not in self._died and self._size[old] == self._size[new]:
+            self._born[new] = self._died[old]
+
+    def inherit(self, address: int, size: int, category: Category, layer: int, holder: Hashable) -> None:
+        """Enter a storage that is older than the step. It counts only if its holder is used."""
+        if address in self._live:
+            self.claim(address, category, layer)
+            return
+        index = self._live[address] = len(self._size)
+        self._size.append(size)
+        self._born.append(0)
+        self._roles[index] = (category, layer)
+        self._holders[index] = holder
+
+    def free_inherited(self, address: int) -> None:
+        if self._live.get(address) in self._holders:
+            self.free(address)
+
+    def holder_at(self, address: int) -> Hashable | None:
+        return self._holders.get(self._live.get(address, -1))
+
+    def claim(self, address: int, category: Category, layer: int | None) -> None:
+        """Give a storage a role. The first claim stands, so a shared weight counts once."""
+        index = self._live.get(address)
+        if index is not None and (index not in self._roles or self._roles[index][0] == Category.INPUTS):
+            self._roles[index] = (category, layer)
+
+    def claim_input(self, address: int) -> None:
+        index = self._live.get(address)
+        if index is not None and index >= self._first_unsettled:
+            self._roles.setdefault(index, (Category.INPUTS, None))
+
+    def claim_all_as_inputs(self) -> None:
+        """Claim all that has been made since the last forward, backward or optimizer step ended."""
+        for index in range(self._first_unsettled, len(self._size)):
+            if index not in self._died:
+                self._roles.setdefault(index, (Category.INPUTS, None))
+
+    def move(self, place: Place) -> None:
+        """Follow the step. In backward, `NO_LAYER` means the layer of whichever autograd node runs."""
+        if place.phase != self.place.phase:
+            self._first_unsettled = len(self._size)
+        self._caller = place
+        self.place = self._node if place.layer == NO_LAYER and place.phase == Phase.BACKWARD else place
+
+    def enter_node(self, place: Place) -> None:
+        self._node = place
+        self.move(self._caller)
+
+    def start_backward(self, place: Place) -> None:
+        self._node = place
+        self._backward_starts.append(self.tick)
+
+    def end_forward(self) -> None:
+        self._forward_ends.append(self.tick)
+        self._first_unsettled = len(self._size)
+
+    def extend_optimizer_phase_back(self) -> None:
+        """File what ran since backward, such as gradient clipping, under the optimizer's phase."""
+        tick = self.tick
+        while tick and self._places[tick].phase == Phase.FORWARD:
+            self._places[tick] = self._places[tick]._replace(phase=Phase.OPTIMIZER)
+            tick -= 1
+
+    def span(self, used: Collection[Hashable], start: int, end: int) -> Span:
+        """Return the ticks from `start` to `end`, leaving out older storages whose holder is not in `used`."""
+        size, born = np.array(self._size, np.int64), np.array(self._born, np.int64)
+        died = np.full(len(size), _FOREVER)
+        died[list(self._died)] = list(self._died.values())
+        phase_at, layer_at, site_at = _columns(self._places)
+
+        category = np.where(
+            (phase_at[born] == Phase.FORWARD) & (died > self._when_forward_is_over(born)),
+            Category.ACTIVATIONS,
+            Category.TEMPORARIES,
+        )
+        layer = layer_at[born]
+        for index, (role, owner) in self._roles.items():
+            category[index] = role
+            if owner is not None:
+                layer[index] = owner
+
+        kept = (born <= end) & (died > start)
+        kept[[index for index, holder in self._holders.items() if holder not in used]] = False
+        allocations = Allocations(
+            size=size[kept],
+            category=category[kept],
+            layer=layer[kept],
+            site=site_at[born][kept],
+            born=np.maximum(born[kept] - start, 0),
+            died=np.minimum(died[kept], end + 1) - start,
+        )
+        ticks = np.arange(start, end + 1)
+        ticks[0] = min(start + 1, end)  # The start has no place of its own.
+        return Span(allocations, phase_at[ticks], layer_at[ticks])
+
+    def _when_forward_is_over(self, born: Column) -> Column:
+        """Return, for each tick, the next start of a backward, or failing that the next end of a forward."""
+
+        def following(ticks: list[int], otherwise: Column | int) -> Column:
+            position = np.searchsorted(ticks, born)
+            return np.where(position < len(ticks), np.array([*ticks, 0])[position], otherwise)
+
+        return following(self._backward_starts, following(self._forward_ends, self.tick))
+
+
+def _columns(places: list[Place]) -> Column:
+    """Return places as three rows. Few are distinct, and converting only those is much faster."""
+    distinct: dict[Place, int] = {}
+    indices = [distinct.setdefault(place, len(distinct)) for place in places]
+    return np.array(list(distinct), np.int64)[indices].T

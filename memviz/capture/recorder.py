@@ -1,0 +1,183 @@
+"""Measuring a real run from the allocator's own events."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from memviz.capture import internals
+from memviz.capture.events import MARK_PREFIX, EventReader, KernelLog
+from memviz.capture.progress import ModelCall, Progress
+from memviz.capture.reach import Holdings
+from memviz.capture.tracker import LOSS_FUNCTIONS, Tracker
+from memviz.capture.user_code import is_user_file
+from memviz.errors import MemvizError
+from memviz.record.trace import Trace
+
+MOST_MARKS = 50_000
+"""The profiler keeps every event in memory, so a long loop is recorded only this far (about two per module call)."""
+
+_NOTES = (
+    "Counted: what the step allocates, the earlier tensors it uses, and all of each model and optimizer it uses. "
+    "Not counted: datasets, NumPy arrays, Python objects, and what other threads allocate.",
+)
+_COMPILED_NOTE = "Compiled code was measured as compiled, so its memory is not split by layer."
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A measured trace, and what predictions can learn from the same run."""
+
+    trace: Trace
+    kernels: KernelLog
+    used: frozenset[Hashable]
+    calls: tuple[ModelCall, ...]
+    optimizers: int
+    trains: bool
+    ran_compiled_code: bool
+
+
+class Recorder:
+    def __init__(self, step_file: str) -> None:
+        self.progress = Progress(on_forward=self._cut_long_loop)
+        self._posted: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        self._tracker = Tracker(step_file, self._post, self.progress)
+        self._reader = EventReader(self._tracker, self._posted)
+        self._watching = contextlib.ExitStack()
+        self._warnings: list[str] = []
+        self._process = os.getpid()
+        self._passes_at_last_forward = 0
+
+    @property
+    def saw_meta_parameters(self) -> bool:
+        return self._tracker.inventory.has_meta_parameters
+
+    def start(self, holdings: Holdings, caller: FrameType | None = None) -> None:
+        """Begin to record. The lines of `caller`, which is already running, are followed too."""
+        if internals.profiler_is_running():
+            raise MemvizError("PyTorch's profiler is already running, and only one can. Stop it first.")
+        inventory = self._tracker.inventory
+        inventory.take_stock(holdings)
+        self._reader.reads_operands = inventory.needs_operands
+        if not inventory.needs_operands:
+            inventory.use_only_model()
+        self._profiler = torch.autograd.profiler.profile(
+            profile_memory=True, record_shapes=self._reader.reads_operands
+        )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(internals.native_warnings_off())
+            stack.enter_context(_quietly(self._profiler))
+            stack.enter_context(self._tracker.installed())
+            stack.enter_context(self._following_lines(caller))
+            self._watching = stack.pop_all()
+
+    def stop(self) -> None:
+        """Remove every hook. Safe to call twice."""
+        try:
+            if self._tracker.is_active:
+                self._tracker.inventory.claim_state()
+        finally:
+            self._watching.close()
+
+    def result(self) -> Recording:
+        tracker = self._tracker
+        kernels = self._reader.read(internals.event_tree(self._profiler))
+        del self._profiler
+        module_rows = tracker.inventory.close()
+        if not self._reader.operators and not tracker.ledger.tick:
+            raise MemvizError("The step did no tensor work, so there is nothing to profile. Run the model in it.")
+        span = tracker.ledger.span(tracker.inventory.used, 0, tracker.ledger.tick)
+        trace = tracker.rows.build_trace(tracker.rows.take_layers(), span, module_rows, measured=True)
+        warnings = [*self._warnings, *tracker.inventory.warnings]
+        warnings += [
+            f"The step also allocated memory on {device}, which is not counted: only the CPU is measured."
+            for device in sorted(self._reader.other_devices)
+        ]
+        notes = (*_NOTES, *([_COMPILED_NOTE] if tracker.ran_compiled_code else []))
+        return Recording(
+            trace=replace(trace, notes=notes, warnings=tuple(warnings)),
+            kernels=kernels,
+            used=frozenset(tracker.inventory.used),
+            calls=tuple(self.progress.calls),
+            optimizers=len(self.progress.steps),
+            trains=self.progress.backward_passes > 0,
+            ran_compiled_code=tracker.ran_compiled_code,
+        )
+
+    def _post(self, function: Callable[..., None], *arguments: Any) -> None:
+        if self._tracker.is_active:
+            self._posted.append((function, arguments))
+            internals.mark(f"{MARK_PREFIX}{len(self._posted)}")
+        elif not self._posted:
+            function(*arguments)
+
+    def _cut_long_loop(self) -> None:
+        is_between_steps = self.progress.backward_passes > self._passes_at_last_forward or not torch.is_grad_enabled()
+        self._passes_at_last_forward = self.progress.backward_passes
+        if is_between_steps and len(self._posted) > MOST_MARKS:
+            self._warnings.append(
+                f"Only the first {len(self.progress.calls)} calls of the model were measured. "
+                "The rest of the loop ran unobserved and may have peaked higher."
+            )
+            self.stop()
+
+    @contextlib.contextmanager
+    def _following_lines(self, caller: FrameType | None) -> Iterator[None]:
+        tracker = self._tracker
+
+        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+            code = frame.f_code
+            if id(code) in LOSS_FUNCTIONS or is_user_file(code.co_filename):
+                if os.getpid() == self._process:
+                    return on_line
+                tracker.is_active = False  # A forked loader worker, whose events nobody reads.
+                sys.settrace(None)
+            return None
+
+        def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+            if tracker.is_active and not torch.compiler.is_compiling():
+                tracker.locate(frame.f_back if event == "return" else frame, internals.next_sequence_number())
+            return on_line
+
+        for function in (on_call, on_line):
+            internals.hide_from_compiler(function.__code__, callees_too=True)
+        previous, callers_previous = sys.gettrace(), caller.f_trace if caller else None
+        try:
+            if caller:
+                caller.f_trace = on_line
+            sys.settrace(on_call)
+            yield
+        finally:
+            sys.settrace(previous)
+            if caller:
+                caller.f_trace = callers_previous
+
+
+@contextlib.contextmanager
+def _quietly(profiler: torch.autograd.profiler.profile) -> Iterator[None]:
+    """Run the profiler without the lines that its native library prints on starting and stopping."""
+    with _native_stderr_off():
+        profiler.__enter__()
+    try:
+        yield
+    finally:
+        with _native_stderr_off():
+            profiler.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def _native_stderr_off() -> Iterator[None]:
+    stderr = 2
+    saved = os.dup(stderr)
+    try:
+        with open(os.devnull, "w") as sink:
+            os.dup2(sink.fileno(), stderr)
+        yield
+    finally:
+        os.dup2(saved, stderr)
+        os.close(saved)

@@ -1,0 +1,82 @@
+"""Telling the user's code from libraries'."""
+
+import dis
+import functools
+import os
+import site
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+
+import memviz
+
+_LIBRARY_FOLDERS = tuple(
+    os.path.join(os.path.realpath(folder), "")
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        *torch.__path__,
+        *memviz.__path__,
+    )
+)
+_PACKAGE_FOLDER_NAMES = {"site-packages", "dist-packages"}
+_GENERATED_PREFIXES = ("<frozen", "<eval_with_key>", "<decorator-gen")
+
+_installed_steps: set[str] = set()
+
+
+def adopt(file: str) -> None:
+    """Treat a file as the user's although it is installed, because it holds their step."""
+    if not is_user_file(file) and not file.startswith((*torch.__path__, *memviz.__path__)):
+        _installed_steps.add(file)
+        is_user_file.cache_clear()
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(file: str) -> bool:
+    if file in _installed_steps:
+        return True
+    if file.startswith("<"):
+        return not file.startswith(_GENERATED_PREFIXES)
+    path = os.path.realpath(file)
+    return not path.startswith(_LIBRARY_FOLDERS) and _PACKAGE_FOLDER_NAMES.isdisjoint(path.split(os.sep))
+
+
+def is_user_namespace(namespace: dict[str, Any]) -> bool:
+    file = namespace.get("__file__")
+    if isinstance(file, str):
+        return is_user_file(file)
+    # A notebook or a dictionary given to `exec`, as opposed to a built-in module.
+    return namespace.get("__spec__") is None
+
+
+def is_user_function(function: FunctionType) -> bool:
+    file = function.__code__.co_filename
+    # Libraries generate code under names like "<string>" too.
+    return is_user_file(file) and (not file.startswith("<") or is_user_namespace(function.__globals__))
+
+
+def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the frames that run the user's code, from this one outwards."""
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Return the globals that the code uses, and every word it could use as an attribute or key."""
+    variables = [op.argval for op in dis.get_instructions(code) if op.opname.endswith(("_GLOBAL", "_NAME"))]
+    words = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            words.add(constant)
+        elif isinstance(constant, CodeType):
+            inner_variables, inner_words = names_in(constant)
+            variables += inner_variables
+            words |= inner_words
+    return tuple(dict.fromkeys(variables)), frozenset(words)

@@ -1,0 +1,1 @@
+"""What a device's kernels allocate, where that differs from the shapes alone."""

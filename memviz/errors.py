@@ -1,0 +1,26 @@
+"""The errors that memviz raises itself."""
+
+
+class MemvizError(Exception):
+    """The base of every error that memviz raises. Errors from the user's step pass through unchanged."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython's hook. The message names cause and cure; memviz's own frames would bury it.
+        return [f"MemvizError: {self}"]
+
+
+class SizeRejectedError(MemvizError):
+    """The step does not run at the batch size or sequence length asked for."""
+
+
+class TooLargeError(MemvizError):
+    """The step is beyond what memviz can simulate, whether or not it would run."""
+
+
+def summarize(error: BaseException) -> str:
+    """Return an exception as one line."""
+    lines = str(error).strip().splitlines()
+    message = lines[0].rstrip(".") if lines else ""
+    if isinstance(error, MemvizError):
+        return message
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,0 +1,104 @@
+"""The one record that every table and picture derives from, whether measured or predicted."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Column = NDArray[np.int64]
+Shape = tuple[int, ...]
+
+NO_LAYER = -1
+
+
+class Category(IntEnum):
+    PARAMETERS = 0
+    BUFFERS = 1
+    GRADIENTS = 2
+    OPTIMIZER = 3
+    INPUTS = 4
+    ACTIVATIONS = 5
+    TEMPORARIES = 6
+
+
+CATEGORY_NAMES = tuple(category.name.lower() for category in Category)
+
+
+class Phase(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    OPTIMIZER = 2
+
+
+PHASE_NAMES = tuple(phase.name.lower() for phase in Phase)
+
+
+class Site(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A row of the tables: a module, an optimizer, a line of code outside any module, or a variable."""
+
+    path: str
+    type: str
+    parent: int = NO_LAYER
+    calls: int = 0
+    output_shape: Shape | None = None
+    first_run: int | None = None
+    """Its rank in order of execution."""
+    shares: tuple[str, ...] = ()
+    """The other layers that hold one of its parameters."""
+
+
+@dataclass(frozen=True, eq=False)
+class Allocations:
+    """One entry per storage. It is alive at tick `t` if `born <= t < died`."""
+
+    size: Column
+    category: Column
+    layer: Column
+    site: Column
+    """An index into `Trace.sites`, or -1 for what existed before the step."""
+    born: Column
+    died: Column
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Every allocation of a step. Time counts in ticks: 0 is the start, then one per allocation or free."""
+
+    layers: tuple[Layer, ...]
+    sites: tuple[Site, ...]
+    allocations: Allocations
+    phase_at: Column
+    layer_at: Column
+    measured: bool
+    device: str = "cpu"
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def live(self) -> Column:
+        """The bytes alive at each tick (rows) in each category (columns)."""
+        every = self.allocations
+        changes = np.zeros((len(self.phase_at) + 1, len(Category)), dtype=np.int64)
+        np.add.at(changes, (every.born, every.category), every.size)
+        np.subtract.at(changes, (every.died, every.category), every.size)
+        return changes[:-1].cumsum(axis=0)
+
+    @cached_property
+    def peak_tick(self) -> int:
+        return int(self.live.sum(axis=1).argmax())
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self.live[self.peak_tick].sum())

@@ -1,0 +1,35 @@
+"""Byte counts to and from text."""
+
+import math
+import re
+from numbers import Real
+
+from memviz.errors import MemvizError
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE)
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+def parse_size(size: float | str) -> int:
+    """Return the bytes in a number or in text such as `"24GiB"` (powers of 1024) or `"24 GB"` (of 1000)."""
+    count = 0.0
+    if isinstance(size, str):
+        if match := _SIZE.fullmatch(size):
+            number, prefix, binary, _ = match.groups()
+            power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+            count = float(number) * (1024 if binary else 1000) ** power
+    elif isinstance(size, Real) and not isinstance(size, bool):
+        count = size
+    if not 1 <= count < math.inf:
+        raise MemvizError(f"{size!r} is not a size. Give a positive number of bytes, or text like '24GiB'.")
+    return round(count)
+
+
+def format_size(size: float) -> str:
+    """Return bytes in binary units with three significant digits, such as `6.41 GiB`."""
+    power = 0
+    while abs(size) >= 1024 and power < len(_UNITS) - 1:
+        size /= 1024
+        power += 1
+    decimals = 0 if power == 0 or abs(size) >= 100 else 1 if abs(size) >= 10 else 2
+    return f"{size:.{decimals}f} {_UNITS[power]}"

@@ -1,0 +1,1 @@
+"""Text, figure and widget, all drawn from one view model."""
