@@ -86,6 +86,10 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def sequence_number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

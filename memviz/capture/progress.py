@@ -47,7 +47,7 @@ class Progress:
         if not optimizers and not self.steps:
             return self.backward_passes > _STEADY_STEPS
         counts = self.steps.values()
-        return max(counts, default=0) >= _MOST_STEPS or (len(counts) >= optimizers and min(counts) >= _STEADY_STEPS)
+        return max(counts, default=0) >= _MOST_STEPS or (len(counts) >= optimizers and min(counts, default=0) >= _STEADY_STEPS)
 
     def enter_module(self, module: nn.Module, path: str, args: Any, kwargs: Any, is_outermost: bool) -> None:
         if self.sequence_batch is None and isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class Reach:
         """Variables whose owner cannot be copied: globals, class attributes, what methods close over."""
         self.sizes: list[tuple[str, Variable]] = []
         """Variables that the user's code names and that hold an integer or a list."""
+        self.generators: list[tuple[str, Variable]] = []
         self.classes: list[type] = []
 
         self._words: set[str] = set()
@@ -59,6 +60,8 @@ class Reach:
     def _follow(self, label: str, variable: Variable, value: Any) -> None:
         if type(value) in (int, list):
             self.sizes.append((label, variable))
+        elif type(value) is GeneratorType:
+            self.generators.append((label, variable))
         if type(value) not in _ATOMS and value is not MISSING:
             self._queue.append((label, value))
 

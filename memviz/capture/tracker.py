@@ -74,6 +74,11 @@ class Tracker:
             finally:
                 self.is_active = False
 
+    @property
+    def is_in_plain_code(self) -> bool:
+        """Whether the step is outside every module, backward pass and optimizer."""
+        return not (self._modules or self._optimizers or self._backward_depth)
+
     def locate(self, frame: FrameType | None, first_node: int) -> None:
         """Note that `frame` is running, and makes the autograd nodes numbered from `first_node`."""
         if self._modules:

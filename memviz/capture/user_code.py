@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 
-import memviz
-
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _LIBRARY_FOLDERS = tuple(
     os.path.join(os.path.realpath(folder), "")
     for folder in (
         *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
         *site.getsitepackages(),
         *torch.__path__,
-        *memviz.__path__,
+        _OWN_FOLDER,
     )
 )
 _PACKAGE_FOLDER_NAMES = {"site-packages", "dist-packages"}
@@ -30,7 +29,7 @@ _installed_steps: set[str] = set()
 
 def adopt(file: str) -> None:
     """Treat a file as the user's although it is installed, because it holds their step."""
-    if not is_user_file(file) and not file.startswith((*torch.__path__, *memviz.__path__)):
+    if not is_user_file(file) and not file.startswith((*torch.__path__, _OWN_FOLDER)):
         _installed_steps.add(file)
         is_user_file.cache_clear()
 

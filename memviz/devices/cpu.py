@@ -1,0 +1,41 @@
+"""What the CPU's kernels allocate, where their meta kernels say otherwise."""
+
+import psutil
+
+_PAGE = 4096
+_CACHE_LINE = 64
+
+UNSEEN_SCRATCH = ("aten::convolution", "aten::mkldnn_rnn_layer")
+"""Kernels whose scratch space is large and has no formula, so that only a real run can show it."""
+
+
+def free_memory() -> int:
+    return int(psutil.virtual_memory().available)
+
+
+def lstm_workspace_bytes(steps: int, batch: int, inputs: int, hidden: int, item_size: int) -> int:
+    """Return what oneDNN keeps for backward from one direction of one LSTM layer.
+
+    It follows `set_workspace_sizes` and `set_offsets` in oneDNN's `src/cpu/rnn/rnn_utils`.
+    """
+    rows, state_rows, widest = steps * batch, 2 * (steps + 1) * batch, max(inputs, hidden)
+    single = 4
+    parts = (
+        rows * _row_bytes(4 * hidden, item_size),  # gates
+        rows * _row_bytes(hidden, item_size),  # outputs
+        state_rows * _row_bytes(widest, item_size),  # hidden states
+        *[state_rows * _row_bytes(widest, single)] * 2,  # their gradients, by layer and by step
+        state_rows * hidden * item_size,  # cell states
+        state_rows * hidden * single,  # their gradients
+    )
+    return sum(_round_up(part, _PAGE) for part in parts)
+
+
+def _row_bytes(width: int, item_size: int) -> int:
+    """Return a row padded to whole cache lines, and by one more where rows would alias in the cache."""
+    padded = _round_up(width * item_size, _CACHE_LINE)
+    return padded + _CACHE_LINE if padded % (256 * item_size) == 0 else padded
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

@@ -1,0 +1,69 @@
+"""Carrying the scratch space inside kernels from a recording into predictions."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from memviz.capture.events import KernelEvent, KernelKey, KernelLog
+
+
+class _Calibration(NamedTuple):
+    operand_sizes: list[int]
+    followed: list[int]
+    """For each event, the operand that its block grows with."""
+
+
+class Scratch:
+    """Scales each block that a kernel took in step with the operand or result nearest to it in size.
+
+    Most blocks are reordered copies of one. The first simulation must be at the recorded size,
+    because it supplies the operands' sizes.
+    """
+
+    def __init__(self, log: KernelLog) -> None:
+        self.kernel_names = frozenset(name for name, _, _ in log)
+        self._log = log
+        self._calibrations: dict[tuple[KernelKey, int], _Calibration] = {}
+        self._is_calibrated = False
+        self._calls: Counter[KernelKey] = Counter()
+
+    def start_round(self) -> None:
+        self._calls.clear()
+
+    def end_calibration(self) -> None:
+        self._is_calibrated = True
+
+    def has_record(self, key: KernelKey) -> bool:
+        return key in self._log
+
+    def bytes_for(self, key: KernelKey, operand_sizes: list[int]) -> int:
+        """Return how far the next call of a kernel rises above what it leaves behind."""
+        calls = self._log[key]
+        number = self._calls[key] % len(calls)
+        self._calls[key] += 1
+        events = calls[number]
+        if not events or not any(operand_sizes):
+            return 0
+        if not self._is_calibrated and (key, number) not in self._calibrations:
+            followed = [_nearest(abs(event.size), operand_sizes) for event in events]
+            self._calibrations[key, number] = _Calibration(operand_sizes, followed)
+        calibration = self._calibrations.get((key, number))
+        if calibration is None:
+            return 0
+        before = calibration.operand_sizes
+        if len(before) != len(operand_sizes):  # A list of tensors that grew, as for `stack`.
+            return _excess(events, [sum(operand_sizes) / sum(before)] * len(events))
+        return _excess(events, [operand_sizes[each] / before[each] for each in calibration.followed])
+
+
+def _nearest(size: int, operand_sizes: list[int]) -> int:
+    distances = [abs(math.log(size / each)) if each else math.inf for each in operand_sizes]
+    return distances.index(min(distances))
+
+
+def _excess(events: tuple[KernelEvent, ...], factors: list[float]) -> int:
+    live = highest = 0
+    for event, factor in zip(events, factors, strict=True):
+        live += round(event.size * factor)
+        highest = max(highest, live)
+    return highest - live

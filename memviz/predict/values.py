@@ -1,0 +1,29 @@
+"""Which values a simulation computes for real.
+
+Token ids, masks, positions and lengths steer control flow and are cheap, so they stay exact.
+Anything that a weight has touched is unknown.
+"""
+
+import torch
+
+from memviz.predict.operators import Operator
+from memviz.predict.shapes import Prediction, holds_floats
+
+_MOST_INTEGERS = 2**22
+_MOST_FLOATS = 2**20
+"""Enough for a float attention mask of 1024 by 1024."""
+_MOST_COSTLY_FLOATS = 2**14
+
+
+def is_worth_computing(operator: Operator, prediction: Prediction, operands: list[torch.Tensor]) -> bool:
+    if prediction.most_integers > _MOST_INTEGERS or operator.writes_undeclared:
+        return False
+    if not prediction.most_floats:
+        return True
+    limit = _MOST_COSTLY_FLOATS if operator.is_random or operator.is_costly else _MOST_FLOATS
+    return prediction.most_floats <= limit and not any(operand.requires_grad for operand in operands)
+
+
+def is_worth_keeping(elements: int, dtype: torch.dtype) -> bool:
+    """Whether to copy the values of a tensor that is older than the step."""
+    return elements <= (_MOST_COSTLY_FLOATS if holds_floats(dtype) else _MOST_INTEGERS)
