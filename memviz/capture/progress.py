@@ -38,6 +38,11 @@ class Progress:
         self.sequence_batch: int | None = None
         """The batch size as the first recurrent or attention layer understood it."""
 
+    def restart(self) -> None:
+        self.steps.clear()
+        self.calls.clear()
+        self.backward_passes = 0
+
     def before_backward(self) -> None:
         self.on_backward()
         self.backward_passes += 1

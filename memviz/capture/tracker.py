@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from memviz.capture import internals
 from memviz.capture.inventory import Inventory, Post
 from memviz.capture.ledger import Ledger, Place
-from memviz.capture.patching import patched
+from memviz.capture.patching import MISSING, patched
 from memviz.capture.progress import Progress
 from memviz.capture.rows import Rows
 from memviz.capture.tensors import shape_of, storages_of, tensors_in
@@ -46,6 +46,8 @@ class Tracker:
         self.place = self.ledger.place
         self.ran_compiled_code = False
         self.is_active = False
+        self.failed_row = NO_LAYER
+        """The innermost module that raised, unless another has finished since."""
         self._post = post
         self._thread = threading.get_ident()
 
@@ -97,6 +99,9 @@ class Tracker:
                 self._line = line
                 self._move(first_node)
 
+    def locate_caller(self) -> None:
+        self.locate(sys._getframe(), internals.next_sequence_number())
+
     def enter_node(self, number: int) -> None:
         """Charge what follows to the layer that made an autograd node. The ledger must be up to date."""
         position = bisect.bisect_right(self._origin_numbers, number) - 1
@@ -131,7 +136,7 @@ class Tracker:
             __tracebackhide__ = True
             if torch.compiler.is_compiling() or not self._enter_module(module, args, kwargs):
                 return original(module, *args, **kwargs)
-            output = None
+            output = MISSING
             try:
                 output = original(module, *args, **kwargs)
             finally:
@@ -174,7 +179,11 @@ class Tracker:
 
     def _leave_module(self, output: Any) -> None:
         row, _ = self._modules.pop()
-        if not self._backward_depth and output is not None:
+        if output is not MISSING:
+            self.failed_row = NO_LAYER
+        elif self.failed_row == NO_LAYER and not self._backward_depth:
+            self.failed_row = row
+        if not self._backward_depth and output is not MISSING:
             self.rows.all[row].output_shape = _output_shape(output)
         self._loss = NO_LAYER
         if self.is_active:

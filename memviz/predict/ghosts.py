@@ -61,7 +61,8 @@ class Memory:
     def __init__(self, ledger: Ledger) -> None:
         self.unknown: set[int] = {0}
         """The addresses of storages without real values. A meta tensor's is 0."""
-        self.writable: set[int] = set()
+        self.owned: set[int] = {0}
+        """The addresses of the simulation's own storages. Any other is the user's."""
         self._ledger = ledger
         self._watches: dict[int, _Watch] = {}
         self._mapping: mmap.mmap | None = None
@@ -81,6 +82,7 @@ class Memory:
         storage = internals.storage_at(address, size)
         vars(storage)["mapping"] = self._mapping
         self.unknown.add(address)
+        self.owned.add(address)
         self._watch(storage, address)
         if counted:
             self._ledger.allocate(address, size)
@@ -92,7 +94,7 @@ class Memory:
             address = storage.data_ptr()
             if address not in self._watches and address not in except_at:
                 self._watch(storage, address)
-                self.writable.add(address)
+                self.owned.add(address)
                 if not known:
                     self.unknown.add(address)
                 if counted:
@@ -101,7 +103,8 @@ class Memory:
     def count(self, tensor: torch.Tensor) -> None:
         """Enter in the ledger a tensor that was made uncounted."""
         for storage in storages_of(tensor):
-            self._ledger.allocate(storage.data_ptr(), storage.nbytes())
+            if self._ledger.entry_at(storage.data_ptr()) is None:
+                self._ledger.allocate(storage.data_ptr(), storage.nbytes())
 
     def forget_values(self, tensor: torch.Tensor) -> None:
         for storage in storages_of(tensor):
@@ -115,10 +118,7 @@ class Memory:
 
     def is_foreign(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor's memory is the user's own, which the copy of their step missed."""
-        return any(
-            storage.data_ptr() not in self.writable and "mapping" not in vars(storage)
-            for storage in storages_of(tensor)
-        )
+        return any(storage.data_ptr() not in self.owned for storage in storages_of(tensor))
 
     def surviving_ghosts(self) -> set[int]:
         storages = (watch() for watch in list(self._watches.values()))
@@ -136,7 +136,7 @@ class Memory:
         address = watch.address
         self._watches.pop(address, None)
         self.unknown.discard(address)
-        self.writable.discard(address)
+        self.owned.discard(address)
         self._ledger.free(address)
 
     def _map(self, size: int) -> None:

@@ -16,6 +16,7 @@ from memviz.devices import cpu
 from memviz.errors import MemvizError, TooLargeError
 from memviz.predict import shapes, values
 from memviz.predict.ghosts import Layout, Memory
+from memviz.predict.guards import UNCOPIED_MODEL
 from memviz.predict.operators import Arguments, Keywords, Operator, flatten
 from memviz.predict.rules import RULES, Call
 from memviz.predict.scratch import Scratch
@@ -108,9 +109,16 @@ class Simulator(internals.TorchDispatchMode):
         operands: list[torch.Tensor] = []
         arguments = (*args, *kwargs.values()) if kwargs else args
         key = (operator, shapes.signature(arguments, operator.ignores_numbers, operands), *kwargs)
-        if any(operand.layout is not torch.strided or operand.is_nested for operand in operands):
-            return self._run_on_zeros(operator, args, kwargs, operands)
-        is_known = not operator.reads_values or self._all_known(operands)
+        is_known = True
+        unknown, owned = self._memory.unknown, self._memory.owned
+        for operand in operands:
+            if operand.layout is not torch.strided or operand.is_nested:
+                return self._run_on_zeros(operator, args, kwargs, operands)
+            address = operand.untyped_storage().data_ptr()
+            if address not in owned and operand.requires_grad:
+                self._refuse_foreign_training()
+            if address in unknown and operator.reads_values and (address or operand.is_meta):
+                is_known = False
         if is_known and operator.is_value_dependent and not operator.written and operator.name != "aten::index":
             return self._compute(operator, args, kwargs, counted)
 
@@ -143,12 +151,9 @@ class Simulator(internals.TorchDispatchMode):
             self._forget_targets(operator, args, kwargs)
         return self._build(prediction.results, operands, counted)
 
-    def _all_known(self, operands: list[torch.Tensor]) -> bool:
-        unknown = self._memory.unknown
-        for operand in operands:
-            if operand.untyped_storage().data_ptr() in unknown and (operand.numel() or operand.is_meta):
-                return False
-        return True
+    def _refuse_foreign_training(self) -> None:
+        if torch.is_grad_enabled() or self._node is not None:
+            raise MemvizError(UNCOPIED_MODEL)
 
     def _is_cheap(self, operator: Operator, key: Any, args: Arguments, kwargs: Keywords, operands: Any) -> bool:
         if any(operand.requires_grad for operand in operands):

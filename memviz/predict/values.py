@@ -7,7 +7,7 @@ Anything that a weight has touched is unknown.
 import torch
 
 from memviz.predict.operators import Operator
-from memviz.predict.shapes import Prediction, holds_floats
+from memviz.predict.shapes import Prediction
 
 _MOST_INTEGERS = 2**22
 _MOST_FLOATS = 2**20
@@ -22,8 +22,3 @@ def is_worth_computing(operator: Operator, prediction: Prediction, operands: lis
         return True
     limit = _MOST_COSTLY_FLOATS if operator.is_random or operator.is_costly else _MOST_FLOATS
     return prediction.most_floats <= limit and not any(operand.requires_grad for operand in operands)
-
-
-def is_worth_keeping(elements: int, dtype: torch.dtype) -> bool:
-    """Whether to copy the values of a tensor that is older than the step."""
-    return elements <= (_MOST_COSTLY_FLOATS if holds_floats(dtype) else _MOST_INTEGERS)

@@ -1,0 +1,57 @@
+"""A copy of everything that a step can reach, taken before it runs."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from memviz.capture.patching import MISSING, restored
+from memviz.capture.reach import Holdings, Reach
+from memviz.capture.variables import Variable
+from memviz.isolation.feeds import Feeds
+from memviz.isolation.fence import RandomState
+from memviz.isolation.snapshot import Snapshot, Supplier
+from memviz.isolation.tensor_specs import TensorSpec
+
+
+@dataclass
+class World:
+    """One copy, bound in place of the user's objects."""
+
+    values: dict[str, Any]
+    holdings: Holdings
+    sizes: list[Variable]
+
+
+class Capsule:
+    def __init__(self, values: dict[str, Any], reach: Reach, namespace: dict[str, Any], *, is_dry: bool) -> None:
+        self.feeds = Feeds(is_dry=is_dry)
+        self.random_state = RandomState()
+        self._roots = [variable for _, variable in reach.roots]
+        namespaces = [namespace, *(root.owner for root in self._roots if root.is_item)]
+        self._namespaces = list({id(each): each for each in namespaces}.values())
+        world = World(values, reach.holdings, [variable for _, variable in reach.sizes])
+        self._snapshot = Snapshot(
+            (world, [root.get() for root in self._roots]),
+            shared=(MISSING, *self._namespaces, *(root.owner for root in self._roots)),
+            defer=self.feeds.defer,
+        )
+        specs = (self._snapshot.spec_of.get(id(tensor)) for _, tensor in reach.holdings.tensors)
+        self.tensors = {number: spec for number, spec in enumerate(specs) if isinstance(spec, TensorSpec)}
+        """The earlier tensors, numbered as in the holdings."""
+
+    @contextlib.contextmanager
+    def opened(self, supply: Supplier) -> Iterator[World]:
+        """Bind a fresh copy in the real namespaces, since that is where the user's methods look things up."""
+        world, copies = self._snapshot.load(supply)
+        with contextlib.ExitStack() as stack:
+            for namespace in self._namespaces:
+                stack.enter_context(restored(namespace))
+            for root in self._roots:
+                if not root.is_item:
+                    stack.callback(root.set, root.get())
+                root.set(copies.pop(0))
+            try:
+                yield world
+            finally:
+                vars(world).clear()

@@ -1,0 +1,124 @@
+"""Making a simulation's starting tensors, at the sizes that the sliders ask for."""
+
+import ctypes
+import math
+from collections.abc import Hashable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from memviz.capture import internals
+from memviz.capture.user_code import user_frames
+from memviz.isolation.tensor_specs import SparseSpec, StorageSpec, TensorSpec
+from memviz.predict.ghosts import Layout, Memory, tensor_on
+from memviz.predict.knobs import VALUES, Address, Kind, Setting, Source, Turn
+
+_MOST_STRETCHED = 2**22
+
+
+class Materials:
+    """Its tensors are not yet counted in the ledger. It must be called outside the simulator's mode."""
+
+    def __init__(self, memory: Memory, setting: Setting) -> None:
+        self.sources: dict[Address, Source] = {}
+        self._memory, self._setting = memory, setting
+
+    def build(
+        self,
+        spec: TensorSpec | SparseSpec,
+        storages: dict[StorageSpec, torch.UntypedStorage],
+        source: tuple[Address, str] | None,
+    ) -> torch.Tensor:
+        """Return a tensor as described. Those built with the same `storages` share memory as the originals did."""
+        if isinstance(spec, SparseSpec):
+            tensor = spec.tensor.clone()
+            self._memory.adopt(tensor, counted=False)
+            return tensor
+        if spec.storage not in storages:
+            storages[spec.storage] = self._storage(spec.storage)
+        layout = Layout(spec.shape, spec.stride, spec.dtype, spec.storage.size)
+        tensor = tensor_on(storages[spec.storage], layout, spec.offset)
+        if source is not None:
+            tensor = self._resize(tensor, *source)
+        if spec.cls is not torch.Tensor or (spec.requires_grad and not spec.has_graph):
+            tensor = internals.as_subclass(spec.cls, tensor, spec.requires_grad and not spec.has_graph)
+        if spec.has_graph:
+            with torch.enable_grad():
+                tensor = _EarlierGraph.apply(tensor, torch.empty(0, device="cpu", requires_grad=True))
+        return tensor
+
+    def resize_new(self, tensor: torch.Tensor, frame: FrameType) -> torch.Tensor:
+        user_frame = next(user_frames(frame), None)
+        if user_frame is None or not tensor.dim():
+            return tensor
+        code = user_frame.f_code
+        key: Hashable = (code.co_filename, code.co_firstlineno, user_frame.f_lasti, tensor.dim())
+        return self._resize(tensor, (Kind.NEW, key), f"new tensor (line {user_frame.f_lineno})")
+
+    def _storage(self, spec: StorageSpec) -> torch.UntypedStorage:
+        if spec.size and spec.values is None:
+            return self._memory.ghost_storage(spec.size, counted=False)
+        block = torch.empty(spec.size, dtype=torch.uint8, device="cpu")
+        if spec.values:
+            ctypes.memmove(block.data_ptr(), spec.values, spec.size)
+        self._memory.adopt(block, counted=False)
+        return block.untyped_storage()
+
+    def _resize(self, tensor: torch.Tensor, address: Address, label: str) -> torch.Tensor:
+        known = self.sources.get(address)
+        if known is None or tensor.numel() > math.prod(known.shape):
+            self.sources[address] = Source(address, label, tuple(tensor.shape), self._longest(tensor))
+        for turn in self._setting.of(address):
+            if turn.knob.dim == VALUES:
+                tensor = self._scale_lengths(tensor, turn)
+            elif turn.knob.dim < tensor.dim():
+                size = tensor.shape[turn.knob.dim]
+                # A new tensor may have followed an integer that is on the same slider.
+                if address[0] is not Kind.NEW or size != turn.apply(turn.knob.size):
+                    tensor = self._stretch(tensor, turn.knob.dim, turn.apply(size))
+        return tensor
+
+    def _longest(self, tensor: torch.Tensor) -> int | None:
+        is_integer = tensor.dtype in (torch.int64, torch.int32)
+        if is_integer and tensor.dim() == 1 and tensor.numel() and self._memory.knows(tensor):
+            return int(tensor.max())
+        return None
+
+    def _scale_lengths(self, lengths: torch.Tensor, turn: Turn) -> torch.Tensor:
+        longest = self._longest(lengths)
+        if not longest or longest == turn.apply(turn.knob.size):
+            return lengths
+        scaled = (lengths.double() * turn.apply(longest) / longest).round().clamp(min=1).to(lengths.dtype)
+        self._memory.adopt(scaled, counted=False)
+        return scaled
+
+    def _stretch(self, tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+        """Repeat or drop rows evenly, which keeps padding at the end and lengths sorted."""
+        old = tensor.shape[dim]
+        if size == old or not old:
+            return tensor
+        shape = (*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
+        if math.prod(shape) > _MOST_STRETCHED or not self._memory.knows(tensor):
+            like = tensor.stride() if min(tensor.shape) > 1 and min(tensor.stride()) > 0 else None
+            return self._memory.ghost(Layout.dense(shape, tensor.dtype, like), counted=False)
+        positions = torch.arange(size, device="cpu")
+        if old > 1 and self._longest(tensor) == old - 1 and tensor.tolist() == list(range(old)):
+            stretched = positions.to(tensor.dtype)
+        else:
+            stretched = tensor.index_select(dim, positions * old // size)
+        self._memory.adopt(stretched, counted=False)
+        return stretched
+
+
+class _EarlierGraph(torch.autograd.Function):
+    """Stands for the graph behind a tensor that is older than the step. Backward ends here."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, None]:
+        return None, None

@@ -1,0 +1,250 @@
+"""One run of a step on shapes: a fresh copy of its world, behind the fence, under the simulator."""
+
+import contextlib
+import gc
+import importlib
+import traceback
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from memviz.capture.progress import ModelCall, Progress
+from memviz.capture.tracker import Tracker
+from memviz.capture.user_code import is_user_file
+from memviz.errors import MemvizError, TooLargeError, summarize
+from memviz.isolation.capsule import Capsule, World
+from memviz.isolation.fence import fenced
+from memviz.isolation.snapshot import Deferred
+from memviz.isolation.tensor_specs import StorageSpec
+from memviz.predict import guards
+from memviz.predict.ghosts import Memory
+from memviz.predict.knobs import Address, Kind, Setting, Source
+from memviz.predict.materials import Materials
+from memviz.predict.replay import Replay
+from memviz.predict.scratch import Scratch
+from memviz.predict.simulator import Simulator
+from memviz.predict.step import Program
+from memviz.record.trace import NO_LAYER, Layer, Shape, Trace
+
+_COMPILED_NOTE = "Compiled code is predicted as if it ran eagerly."
+
+
+@dataclass(frozen=True)
+class Script:
+    """What every run of one step shares."""
+
+    program: Program
+    capsule: Capsule
+    tensor_labels: dict[int, str]
+    """The names of the earlier tensors that belong to no model, by their number in the capsule."""
+    optimizers: int
+    used: frozenset[Hashable] = frozenset()
+    scratch: Scratch | None = None
+    is_compiled: bool = False
+    cuts_loops: bool = True
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    """Without its traceback's variables, which would keep the copy alive."""
+    layer: str | None
+    line: int | None
+
+    def __str__(self) -> str:
+        where = f"in {self.layer}" if self.layer else f"at line {self.line}" if self.line else ""
+        return f"{where} ({summarize(self.error)})".strip()
+
+
+@dataclass
+class Outcome:
+    traces: list[Trace] = field(default_factory=list)
+    """One for each round that finished."""
+    failure: Failure | None = None
+    calls: tuple[ModelCall, ...] = ()
+    sequence_batch: int | None = None
+    sources: tuple[Source, ...] = ()
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    """Of the tensors that the cell assigns to variables."""
+    was_cut: bool = False
+
+
+class _Steady(BaseException):
+    """Ends a loop that has begun to repeat itself. `except Exception` in the user's code lets it through."""
+
+
+def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = False) -> Outcome:
+    """Run the step `rounds` times, or fewer if it is itself a loop and `exactly` is not set."""
+    importlib.import_module("torch._dynamo")  # Meta kernels import it, which must not happen behind the fence.
+    with _without_collection():
+        run = _Run(script, setting)
+        try:
+            run.execute(rounds, exactly)
+            gc.collect(1)
+            leftovers = guards.evict_ghosts(run.memory) if run.outcome.failure is None else []
+        finally:
+            run.memory.close()
+        return run.finish(leftovers)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collect garbage only between rounds, so that equal runs free their tensors at equal times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Round(NamedTuple):
+    start: int
+    end: int
+    layers: tuple[Layer, ...]
+
+
+class _Run:
+    def __init__(self, script: Script, setting: Setting) -> None:
+        self.outcome = Outcome()
+        self._script, self._setting = script, setting
+        self._progress = Progress(on_forward=self._stop_if_steady)
+        self._progress.on_backward = self._stop_if_steady
+        self._tracker = Tracker(script.program.file, _at_once, self._progress)
+        self.memory = Memory(self._tracker.ledger)
+        self._materials = Materials(self.memory, setting)
+        self._replay = Replay(script.capsule.feeds, self._materials, self.memory, self._tracker)
+        self._simulator = Simulator(self._tracker, self.memory, script.scratch, self._materials.resize_new)
+        self._rounds: list[_Round] = []
+        self._end: int | None = None
+        self._module_rows: set[int] = set()
+
+    def execute(self, rounds: int, exactly: bool) -> None:
+        capsule = self._script.capsule
+        with fenced(capsule.random_state), self._opened() as world:
+            literals = self._turn_integers(world)
+            self._take_stock(world)
+            with (
+                guards.sparing_real_models(self.memory),
+                self._tracker.installed(),
+                self._replay.installed(),
+                torch.compiler.set_stance("force_eager"),
+            ):
+                for _ in range(rounds):
+                    self._run_round(world, literals)
+                    if self.outcome.failure or (self._has_looped() and not exactly):
+                        break
+            self._module_rows = self._tracker.inventory.close()
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[World]:
+        script = self._script
+        sources = {script.capsule.tensors[number]: ((Kind.EARLIER, number), label) for number, label in script.tensor_labels.items() if number in script.capsule.tensors}
+        storages: dict[StorageSpec, torch.UntypedStorage] = {}
+
+        def supply(spec: Any) -> Any:
+            if isinstance(spec, Deferred):
+                return self._replay.iterator(spec.key)
+            source: tuple[Address, str] | None = sources.get(spec)
+            return self._materials.build(spec, storages, source)
+
+        with script.capsule.opened(supply) as world:
+            storages.clear()
+            yield world
+
+    def _turn_integers(self, world: World) -> list[int]:
+        setting = self._setting
+        for number, variable in enumerate(world.sizes):
+            if setting.of((Kind.INTEGER, number)):
+                variable.set(setting.integer((Kind.INTEGER, number), variable.get()))
+            elif setting.of((Kind.LIST, number)):
+                items = variable.get()
+                size = setting.integer((Kind.LIST, number), len(items))
+                items[:] = [items[index * len(items) // size] for index in range(size)]
+        world.sizes.clear()
+        if self._script.program.code is None:
+            keywords = world.values["keywords"]
+            keywords.update({name: setting.integer((Kind.KEYWORD, name), size) for name, size in keywords.items()})
+        literals = self._script.program.literals
+        return [setting.integer((Kind.LITERAL, number), each.value) for number, each in enumerate(literals)]
+
+    def _take_stock(self, world: World) -> None:
+        inventory = self._tracker.inventory
+        inventory.take_stock(world.holdings)
+        inventory.used |= self._script.used
+        del world.holdings  # The step must be able to free what it deletes.
+
+    def _run_round(self, world: World, literals: list[int]) -> None:
+        gc.collect(0)
+        script, ledger = self._script, self._tracker.ledger
+        self._replay.rewind()
+        self._progress.restart()
+        if script.scratch:
+            script.scratch.start_round()
+        start, self._end = ledger.tick, None
+        try:
+            with self._simulator:
+                script.program.run_copy(world.values, literals)
+        except _Steady:
+            self.outcome.was_cut = True
+        except (Exception, SystemExit) as error:
+            self.outcome.failure = self._describe(error)
+        self._tracker.inventory.claim_state()
+        if not self._rounds:
+            self._keep_first_round(world)
+        if self.outcome.failure is None:
+            self._rounds.append(_Round(start, self._end or ledger.tick, self._tracker.rows.take_layers()))
+
+    def _keep_first_round(self, world: World) -> None:
+        outcome, program = self.outcome, self._script.program
+        outcome.calls, outcome.sequence_batch = tuple(self._progress.calls), self._progress.sequence_batch
+        outcome.sources = tuple(self._materials.sources.values())
+        for name in program.assigned:
+            value = (world.values or program.namespace).get(name)
+            if isinstance(value, torch.Tensor) and not value.is_nested:
+                outcome.shapes[name] = tuple(value.shape)
+
+    def _has_looped(self) -> bool:
+        return self._progress.is_steady(self._script.optimizers)
+
+    def _stop_if_steady(self) -> None:
+        if self._script.cuts_loops and self._has_looped():
+            self._tracker.inventory.claim_state()
+            self._end = self._tracker.ledger.tick
+            raise _Steady
+
+    def _describe(self, error: BaseException) -> Failure:
+        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        line = next((line for file, line in reversed(frames) if is_user_file(file)), None)
+        row = self._tracker.failed_row
+        cause: BaseException | None = error
+        while cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            error = TooLargeError("The step's own code needs more memory than there is. Ask about a smaller size.")
+        return Failure(error, None if row == NO_LAYER else self._tracker.rows.all[row].path, line)
+
+    def finish(self, leftovers: list[str]) -> Outcome:
+        tracker, outcome = self._tracker, self.outcome
+        if not outcome.failure and not self._simulator.operators:
+            raise MemvizError("The step did no tensor work, so there is nothing to profile. Run the model in it.")
+        used = tracker.inventory.used
+        outcome.sources = tuple(
+            source for source in outcome.sources if source.address[0] is not Kind.EARLIER or ("tensor", source.address[1]) in used
+        )
+        notes = [*self._simulator.notes, *self._replay.notes]
+        if self._script.is_compiled or tracker.ran_compiled_code:
+            notes.append(_COMPILED_NOTE)
+        warnings = (*self._simulator.warnings, *tracker.inventory.warnings, *leftovers)
+        for start, end, layers in self._rounds:
+            span = tracker.ledger.span(used, start, end)
+            trace = tracker.rows.build_trace(layers, span, self._module_rows, measured=False)
+            outcome.traces.append(replace(trace, notes=tuple(notes), warnings=warnings))
+        return outcome
+
+
+def _at_once(function: Any, *arguments: Any) -> None:
+    function(*arguments)
