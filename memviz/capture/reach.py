@@ -12,6 +12,7 @@ import torch
 
 from memviz.capture import boundaries, internals
 from memviz.capture.patching import MISSING
+from memviz.capture.tensors import tensors_in
 from memviz.capture.user_code import is_user_function, is_user_namespace, names_in
 from memviz.capture.variables import CACHED_FUNCTION, Variable, attributes_of, defaults_of
 
@@ -25,6 +26,15 @@ class Holdings:
     modules: list[tuple[str, torch.nn.Module]] = field(default_factory=list)
     optimizers: list[tuple[str, torch.optim.Optimizer]] = field(default_factory=list)
     tensors: list[tuple[str, torch.Tensor]] = field(default_factory=list)
+
+    def loose_tensors(self) -> list[tuple[int, str, torch.Tensor]]:
+        """Return the number and name of each tensor that no model or optimizer owns."""
+        owned = [tensor for _, module in self.modules for group in internals.own_tensors(module) for tensor in group]
+        for _, optimizer in self.optimizers:
+            owned += [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            owned += [tensor for state in optimizer.state.values() for tensor in tensors_in(state)]
+        identities = set(map(id, owned))
+        return [(number, label, each) for number, (label, each) in enumerate(self.tensors) if id(each) not in identities]
 
 
 class Reach:

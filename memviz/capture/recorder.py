@@ -38,7 +38,7 @@ class Recording:
     used: frozenset[Hashable]
     calls: tuple[ModelCall, ...]
     optimizers: int
-    trains: bool
+    saw_meta_model: bool
     ran_compiled_code: bool
 
 
@@ -52,10 +52,6 @@ class Recorder:
         self._warnings: list[str] = []
         self._process = os.getpid()
         self._passes_at_last_forward = 0
-
-    @property
-    def saw_meta_parameters(self) -> bool:
-        return self._tracker.inventory.has_meta_parameters
 
     def start(self, holdings: Holdings, caller: FrameType | None = None) -> None:
         """Begin to record. The lines of `caller`, which is already running, are followed too."""
@@ -105,7 +101,7 @@ class Recorder:
             used=frozenset(tracker.inventory.used),
             calls=tuple(self.progress.calls),
             optimizers=len(self.progress.steps),
-            trains=self.progress.backward_passes > 0,
+            saw_meta_model=tracker.inventory.has_meta_parameters,
             ran_compiled_code=tracker.ran_compiled_code,
         )
 

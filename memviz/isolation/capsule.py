@@ -36,9 +36,11 @@ class Capsule:
             shared=(MISSING, *self._namespaces, *(root.owner for root in self._roots)),
             defer=self.feeds.defer,
         )
-        specs = (self._snapshot.spec_of.get(id(tensor)) for _, tensor in reach.holdings.tensors)
-        self.tensors = {number: spec for number, spec in enumerate(specs) if isinstance(spec, TensorSpec)}
-        """The earlier tensors, numbered as in the holdings."""
+        self.loose_tensors = [
+            (number, label, spec)
+            for number, label, tensor in reach.holdings.loose_tensors()
+            if isinstance(spec := self._snapshot.spec_of.get(id(tensor)), TensorSpec)
+        ]
 
     @contextlib.contextmanager
     def opened(self, supply: Supplier) -> Iterator[World]:

@@ -37,8 +37,6 @@ class Script:
 
     program: Program
     capsule: Capsule
-    tensor_labels: dict[int, str]
-    """The names of the earlier tensors that belong to no model, by their number in the capsule."""
     optimizers: int
     used: frozenset[Hashable] = frozenset()
     scratch: Scratch | None = None
@@ -141,7 +139,7 @@ class _Run:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[World]:
         script = self._script
-        sources = {script.capsule.tensors[number]: ((Kind.EARLIER, number), label) for number, label in script.tensor_labels.items() if number in script.capsule.tensors}
+        sources = {spec: ((Kind.EARLIER, number), label) for number, label, spec in script.capsule.loose_tensors}
         storages: dict[StorageSpec, torch.UntypedStorage] = {}
 
         def supply(spec: Any) -> Any:

@@ -1,0 +1,60 @@
+"""A trace as tables."""
+
+import numpy as np
+import pandas as pd
+
+from memviz.record.trace import CATEGORY_NAMES, PHASE_NAMES, Category, Column, Trace
+
+
+def highest_bytes(trace: Trace, groups: Column | None = None, count: int | None = None) -> Column:
+    """Return the most that each layer (rows) holds at once in each category (columns).
+
+    `groups` gives each allocation another row than its layer's, out of `count`, or -1 for none.
+    """
+    every = trace.allocations
+    rows = every.layer if groups is None else groups
+    chosen = rows >= 0
+    cells = np.tile((rows * len(Category) + every.category)[chosen], 2)
+    ticks = np.concatenate([every.died[chosen], every.born[chosen]])
+    changes = np.concatenate([-every.size[chosen], every.size[chosen]])
+    order = np.lexsort((ticks, cells))  # Stable, so a free comes before an allocation at the same tick.
+    highest = np.zeros((len(trace.layers) if count is None else count) * len(Category), np.int64)
+    # Each cell's changes sum to zero, so one running total serves them all.
+    np.maximum.at(highest, cells[order], changes[order].cumsum())
+    return highest.reshape(-1, len(Category))
+
+
+def bytes_at(trace: Trace, tick: int) -> Column:
+    """Return what each layer (rows) holds in each category (columns) at one moment."""
+    every = trace.allocations
+    alive = (every.born <= tick) & (tick < every.died)
+    table = np.zeros((len(trace.layers), len(Category)), np.int64)
+    np.add.at(table, (every.layer[alive], every.category[alive]), every.size[alive])
+    return table
+
+
+def layer_table(trace: Trace, sizes: Column) -> pd.DataFrame:
+    layers = trace.layers
+    return pd.DataFrame(
+        {
+            "type": [layer.type for layer in layers],
+            "calls": [layer.calls for layer in layers],
+            "output_shape": [layer.output_shape for layer in layers],
+            **dict(zip(CATEGORY_NAMES, sizes.T, strict=True)),
+            "total": sizes.sum(axis=1),
+        },
+        index=pd.Index([layer.path for layer in layers], name="layer"),
+    )
+
+
+def timeline_table(trace: Trace) -> pd.DataFrame:
+    paths = np.array([*(layer.path for layer in trace.layers), ""], dtype=object)
+    return pd.DataFrame(
+        {
+            "phase": np.array(PHASE_NAMES, dtype=object)[trace.phase_at],
+            "layer": paths[trace.layer_at],
+            **dict(zip(CATEGORY_NAMES, trace.live.T, strict=True)),
+            "total": trace.live.sum(axis=1),
+        },
+        index=pd.RangeIndex(len(trace.phase_at), name="event"),
+    )

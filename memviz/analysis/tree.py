@@ -1,0 +1,81 @@
+"""The layer tree as it is shown: children summed into parents, and repeated blocks grouped."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from memviz.analysis.tables import bytes_at, highest_bytes
+from memviz.record.trace import NO_LAYER, Column, Layer, Trace
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Rows are a trace's layers. Each holds its own bytes and those of everything below it."""
+
+    layers: tuple[Layer, ...]
+    children: dict[int, list[int]]
+    """The roots are under `NO_LAYER`."""
+    highest: Column
+    at_peak: Column
+
+    def name(self, row: int) -> str:
+        layer = self.layers[row]
+        return layer.path if layer.parent == NO_LAYER else layer.path[len(self.layers[layer.parent].path) + 1 :]
+
+    def repeats(self, row: int) -> int:
+        """Return how many blocks of one type a container holds, or 0 if it is not such a container."""
+        children = self.children.get(row, [])
+        is_uniform = len({self.layers[child].type for child in children}) == 1
+        is_numbered = all(self.name(child).isdigit() for child in children)
+        return len(children) if len(children) > 1 and is_uniform and is_numbered else 0
+
+    def overview(self, most: int) -> list[int]:
+        """Return rows that cover the step once, largest first, opening the largest parents while there is room."""
+        totals = self.highest.sum(axis=1)
+        shown = [row for row in self.children.get(NO_LAYER, []) if totals[row]]
+        opened = self.opened(most)
+        while parents := [row for row in shown if row in opened]:
+            shown = [row for row in shown if row not in opened]
+            shown += [child for row in parents for child in self.children[row] if totals[child]]
+        return sorted(shown, key=lambda row: -totals[row])
+
+    def opened(self, most: int) -> set[int]:
+        """Return the parents to unfold so that about `most` rows show. Repeated blocks stay folded."""
+        totals = self.highest.sum(axis=1)
+        opened: set[int] = set()
+        closed = list(self.children.get(NO_LAYER, []))
+        room = most - sum(totals[row] > totals.max() / 100 for row in closed)
+        while closed:
+            row = max(closed, key=lambda each: totals[each])
+            closed.remove(row)
+            children = [child for child in self.children.get(row, []) if totals[child]]
+            is_root = self.layers[row].parent == NO_LAYER
+            is_worthwhile = len(children) - 1 <= room and not self.repeats(row) and totals[row] > totals.max() / 20
+            if children and (is_root or is_worthwhile):
+                opened.add(row)
+                closed += children
+                room -= len(children) - 1
+        return opened
+
+
+def build_tree(trace: Trace) -> Tree:
+    layers = trace.layers
+    parents = np.array([layer.parent for layer in layers], np.int64)
+    children = defaultdict(list)
+    depths = np.zeros(len(layers), np.int64)
+    for row, parent in enumerate(parents.tolist()):
+        children[parent].append(row)
+        depths[row] = 0 if parent == NO_LAYER else depths[parent] + 1
+
+    at_peak = bytes_at(trace, trace.peak_tick)
+    highest = np.zeros_like(at_peak)
+    # A parent's highest is not the sum of its children's, whose temporaries come and go in turn.
+    owners = trace.allocations.layer
+    for depth in range(int(depths.max(initial=0)), -1, -1):
+        is_here = depths[owners] == depth
+        highest += highest_bytes(trace, np.where(is_here, owners, -1))
+        if depth:
+            owners = np.where(is_here, parents[owners], owners)
+            np.add.at(at_peak, parents[depths == depth], at_peak[depths == depth])
+    return Tree(layers, dict(children), highest, at_peak)

@@ -1,0 +1,175 @@
+"""`profile` and `trace`."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple, Self
+
+from torch.nn import Parameter
+
+from memviz.capture.reach import Holdings, Reach
+from memviz.capture.recorder import Recorder, Recording
+from memviz.errors import MemvizError, summarize
+from memviz.isolation.capsule import Capsule
+from memviz.predict.axes import NOUNS, same_name
+from memviz.predict.estimator import Estimator, exclusively
+from memviz.predict.plans import integer_knobs
+from memviz.predict.rerun import Script
+from memviz.predict.scratch import Scratch
+from memviz.predict.step import Program, Step, function_step
+from memviz.result import Profile, check_device, positive_integer
+
+_NO_STEP = "A profile from memviz.trace has no step to run again. Use memviz.profile or %%memprofile."
+
+
+def profile(
+    step: Callable[..., Any],
+    *,
+    batch: int | str | None = None,
+    seq: int | str | None = None,
+    device: str | None = None,
+    dry: bool = False,
+    steps: int | None = None,
+) -> Profile:
+    """Run a training step and return its memory profile.
+
+    Args:
+        step: Called with `batch` and `seq` as keywords where those are numbers.
+        batch, seq: The size to call `step` with, or the name of what sets it (`"cfg.batch_size"`, `"x:0"`).
+            Inferred when absent.
+        device: The device to report for. Only `"cpu"` is modelled.
+        dry: Run on shapes alone: nothing is computed, allocated or changed. Implied by a `meta` model.
+        steps: How many times to run the step.
+    """
+    __tracebackhide__ = True
+    if not callable(step):
+        raise MemvizError(f"profile takes a function, not a {type(step).__name__}. Pass step, not step().")
+    given = {
+        name: size if isinstance(size, str) else positive_integer(name, size)
+        for name, size in (("batch", batch), ("seq", seq))
+        if size is not None
+    }
+    keywords = {name: size for name, size in given.items() if isinstance(size, int)}
+    return run_step(function_step(step, keywords), given, device=device, dry=dry, steps=steps).profile
+
+
+class Run(NamedTuple):
+    profile: Profile
+    value: Any
+    """What a real run of the step gave back."""
+
+
+def run_step(step: Step, given: Mapping[str, int | str], *, device: str | None, dry: bool, steps: int | None) -> Run:
+    __tracebackhide__ = True
+    check_device(device)
+    steps = None if steps is None else positive_integer("steps", steps)
+    program = step.program
+    with exclusively():
+        reach = Reach(step.values, program.code, program.namespace)
+        _check_names(given, program, reach)
+        dry = dry or _has_meta_model(reach.holdings)
+        integers = integer_knobs(program, reach)
+        optimizers = len(reach.holdings.optimizers)
+        capsule = _copy(step, reach, dry)
+        recording, value = (None, None) if dry else _record(step, reach, capsule, steps or 1)
+
+    if isinstance(capsule, str):
+        if recording is None:
+            raise MemvizError(capsule)
+        return Run(Profile(recording.trace, capsule, _numbers(given)), value)
+    if recording is None:
+        estimator = Estimator(Script(program, capsule, optimizers), integers, given, None, steps)
+        estimator.raise_own_error()
+        return Run(Profile(estimator.predict({}), estimator), None)
+    script = Script(
+        program, capsule, recording.optimizers, recording.used, Scratch(recording.kernels), recording.ran_compiled_code
+    )
+    estimator = Estimator(script, integers, given, recording, steps)
+    # A model that the step itself built on `meta` allocated nothing to measure.
+    return Run(Profile(estimator.predict({}) if recording.saw_meta_model else recording.trace, estimator), value)
+
+
+def _numbers(given: Mapping[str, int | str]) -> dict[str, int]:
+    return {name: size for name, size in given.items() if isinstance(size, int)}
+
+
+def _has_meta_model(holdings: Holdings) -> bool:
+    return any(tensor.is_meta and isinstance(tensor, Parameter) for _, tensor in holdings.tensors)
+
+
+def _check_names(given: Mapping[str, int | str], program: Program, reach: Reach) -> None:
+    """Catch a misspelt axis before the step spends its time."""
+    known = [label for label, _ in (*reach.sizes, *reach.holdings.tensors)]
+    known += [*program.assigned, *(literal.name for literal in program.literals if literal.name)]
+    for axis, names in given.items():
+        for name in names.split(",") if isinstance(names, str) else ():
+            variable = re.sub(r":-?\d+\s*$", "", name)
+            if not any(same_name(label, variable) for label in known):
+                raise MemvizError(
+                    f"The step uses no integer or tensor named '{variable}'. "
+                    f"Give the {NOUNS[axis]} as a variable (B, cfg.size) or as a tensor's dimension (x:0)."
+                )
+
+
+def _copy(step: Step, reach: Reach, dry: bool) -> Capsule | str:
+    """Return the step's capsule, or why there is none. Measuring does not depend on it."""
+    try:
+        return Capsule(step.values, reach, step.program.namespace, is_dry=dry)
+    except Exception as error:
+        return f"The step cannot be run on shapes, because memviz could not copy it: {summarize(error)}."
+
+
+def _record(step: Step, reach: Reach, capsule: Capsule | str, steps: int) -> tuple[Recording, Any]:
+    __tracebackhide__ = True
+    recorder = Recorder(step.program.file)
+    value = None
+    with contextlib.ExitStack() as stack:
+        if isinstance(capsule, Capsule):
+            stack.enter_context(capsule.feeds.recording(reach.generators))
+        stack.callback(recorder.stop)
+        recorder.start(reach.holdings)
+        vars(reach).clear()  # The step must be able to free what it deletes.
+        for _ in range(steps):
+            value = None
+            value = step.run()
+    return recorder.result(), value
+
+
+class trace:
+    """Measure a block: `with memviz.trace() as t: ...` leaves a profile without what-ifs in `t.profile`."""
+
+    def __init__(self) -> None:
+        self._profile: Profile | None = None
+
+    @property
+    def profile(self) -> Profile:
+        if self._profile is None:
+            raise MemvizError("There is no profile yet. Read it after the with block has ended without an error.")
+        return self._profile
+
+    def __enter__(self) -> Self:
+        caller = sys._getframe(1)
+        self._profile = None
+        self._recorder = Recorder(caller.f_code.co_filename)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(exclusively())
+            holdings = Reach(_local_variables(caller), caller.f_code, caller.f_globals).holdings
+            stack.callback(self._recorder.stop)
+            self._recorder.start(holdings, caller)
+            self._running = stack.pop_all()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
+        self._running.close()
+        recorder = self._recorder
+        del self._recorder
+        if error_type is None:
+            self._profile = Profile(recorder.result().trace, _NO_STEP)
+
+
+def _local_variables(frame: FrameType) -> dict[str, Any]:
+    if frame.f_locals is frame.f_globals:
+        return {}
+    return dict(frame.f_locals)

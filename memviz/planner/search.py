@@ -1,0 +1,67 @@
+"""The largest size that fits a budget, in few traces."""
+
+import math
+from collections.abc import Callable
+
+from memviz.errors import SizeRejectedError, TooLargeError
+
+_LONGEST_STRIDE = 8
+"""A trace can cost time in proportion to its size, so the search grows by at most this factor at a time."""
+
+
+def largest_fitting(peak_at: Callable[[int], int], start: int, budget: int, limit: int) -> int:
+    """Return the largest size up to `limit` that runs within the budget, or 0. The step must accept `start`.
+
+    The sizes that a step accepts are taken to be the multiples of some unit within some range, and the
+    peak never to fall as the size grows.
+    """
+    peaks: dict[int, float] = {}
+
+    def measure(size: int) -> float | None:
+        if size not in peaks:
+            try:
+                peaks[size] = peak_at(size)
+            except TooLargeError:
+                peaks[size] = math.inf
+            except SizeRejectedError:
+                return None
+        return peaks[size]
+
+    fits_at_start = (measure(start) or 0) <= budget
+    unit = _unit(measure, start, first_direction=1 if fits_at_start else -1)
+    # In units. `low` fits or is too short to run; `high` is over budget or too long to run.
+    low = max((size // unit for size, peak in peaks.items() if peak <= budget), default=0)
+    high = min((size // unit for size, peak in peaks.items() if peak > budget), default=limit // unit + 1)
+    misses = 0
+    while high - low > 1:
+        estimate = _crossing(peaks, budget) if misses < 2 else None
+        guess = (low + high) // 2 if estimate is None else int(estimate / unit)
+        guess = min(max(guess, low + 1), high - 1, max(low, 1) * _LONGEST_STRIDE if fits_at_start else high)
+        span, peak = high - low, measure(guess * unit)
+        if (guess * unit < start) if peak is None else (peak <= budget):
+            low = guess
+        else:
+            high = guess
+        is_growing = high > limit // unit
+        misses = 0 if is_growing or 2 * (high - low) <= span + 1 else misses + 1
+        if peak is None:
+            misses = 2
+    return low * unit if low * unit in peaks else 0
+
+
+def _unit(measure: Callable[[int], float | None], start: int, first_direction: int) -> int:
+    """Return the smallest step away from `start` that the model accepts, such as its patch size."""
+    for unit in (divisor for divisor in range(1, start + 1) if start % divisor == 0):
+        for size in (start + first_direction * unit, start - first_direction * unit):
+            if size > 0 and measure(size) is not None:
+                return unit
+    return start
+
+
+def _crossing(peaks: dict[int, float], budget: int) -> float | None:
+    """Return where the line through the two peaks nearest the budget meets it."""
+    nearest = sorted(peaks, key=lambda size: (abs(peaks[size] - budget), -size))[:2]
+    if len(nearest) < 2 or peaks[nearest[0]] == peaks[nearest[1]] or math.inf in map(peaks.get, nearest):
+        return None
+    first, second = nearest
+    return first + (budget - peaks[first]) * (second - first) / (peaks[second] - peaks[first])

@@ -1,0 +1,287 @@
+"""Finding what the batch and sequence sliders move, by trying plans until one does what it promises."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from memviz.errors import MemvizError
+from memviz.predict.anchor import TIME_LOOP, Anchor, find_anchor, main_calls
+from memviz.predict.knobs import Kind, Knob, Setting, Turn, rescale
+from memviz.predict.plans import Candidates, Plan, is_named_for
+from memviz.predict.rerun import Outcome
+from memviz.record.trace import Trace
+
+NOUNS = {"batch": "batch size", "seq": "sequence length"}
+
+_SHORTEST_TIME_LOOP = 3
+_MOST_PROBES = 40
+_MOST_DROP_TESTS = 6
+_STEEPEST_GROWTH = 1.25
+"""How much faster than the batch a tensor may grow before the dimension looks like a length."""
+_DIMENSION = re.compile(r"(.+):(-?\d+)")
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    size: int
+    knobs: Plan
+    dim: int | None = None
+    """Where the model's input shows it, if that is known."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def moves(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(knob.label for knob in self.knobs))
+
+    def turns(self, target: int) -> list[Turn]:
+        return [Turn(knob, self.size, target, self.name == "seq") for knob in self.knobs if target != self.size]
+
+    def expected_extent(self, recorded: Anchor, target: int) -> int:
+        assert self.dim is not None
+        return rescale(recorded.extent(self.dim), self.size, target, self.name == "seq")
+
+
+class _Guess(NamedTuple):
+    size: int
+    dim: int | None
+
+
+class _Accepted(NamedTuple):
+    axis: Axis
+    target: int
+    probe: Outcome
+
+
+class AxisFinder:
+    def __init__(self, baseline: Outcome, integers: Sequence[Knob], probe: Callable[[Setting], Outcome]) -> None:
+        self._baseline, self._integers, self._probe = baseline, integers, probe
+        self._anchor = find_anchor(baseline.calls)
+        self._failure: str | None = None
+        self._tried: set[tuple[Plan, _Guess]] = set()
+
+    def find(self, name: str, given: str | None, other: Axis | None) -> Axis:
+        """Return the axis, or raise an error that says how to name it."""
+        self._failure = None
+        self._tried.clear()
+        taken = other.knobs if other else ()
+        plans = self._given_plans(name, given, other) if given else self._inferred_plans(name, other, taken)
+        doubtful: _Accepted | None = None
+        for accepted in self._accepted(name, plans):
+            if not accepted.axis.warnings:
+                return accepted.axis if given else self._without_bystanders(accepted)
+            doubtful = doubtful or accepted
+        if doubtful:
+            return doubtful.axis
+        raise MemvizError(self._refusal(name, given))
+
+    def _candidates(self, name: str, guess: _Guess, taken: Plan) -> Candidates:
+        dim = 0 if guess.dim is None else guess.dim
+        return Candidates(name, guess.size, dim, self._integers, self._baseline.sources, taken)
+
+    def _inferred_plans(self, name: str, other: Axis | None, taken: Plan) -> Iterator[tuple[Plan, _Guess]]:
+        guesses = list(dict.fromkeys(self._batch_guesses(other) if name == "batch" else self._seq_guesses(other)))
+        for guess in guesses:
+            yield from ((plan, guess) for plan in self._candidates(name, guess, taken).likely_plans())
+        for guess in guesses:
+            # Unnamed numbers are believed only where the model's input confirms them.
+            if guess.dim not in (None, TIME_LOOP) and (name == "batch" or self._is_surely_a_sequence()):
+                yield from ((plan, guess) for plan in self._candidates(name, guess, taken).unlikely_plans())
+
+    def _is_surely_a_sequence(self) -> bool:
+        return bool(self._anchor and (self._anchor.is_integer or self._baseline.sequence_batch))
+
+    def _named_sizes(self, name: str) -> list[int]:
+        return [knob.size for knob in self._integers if is_named_for(name, knob)]
+
+    def _batch_guesses(self, seq: Axis | None) -> Iterator[_Guess]:
+        named = self._named_sizes("batch")
+        if self._anchor is None:
+            yield from (_Guess(size, None) for size in named)
+            yield from (_Guess(size, None) for size in self._leading_sizes(Kind.BATCH))
+            return
+        shape = self._anchor.shape
+        dims = [0, 1] if len(shape) > 2 or (len(shape) == 2 and self._anchor.is_integer) else [0]
+        for evidence in ([self._baseline.sequence_batch], named, self._leading_sizes(Kind.BATCH)):
+            if supported := [dim for dim in dims if shape[dim] in evidence]:
+                dims = supported
+                break
+        dims = [dim for dim in dims if not seq or dim != seq.dim]
+        for dim in dims[:1]:
+            # The model may get two views of each example, or a part of the batch at a time.
+            related = [size for size in (*named, *self._leading_sizes(Kind.BATCH)) if _divides(size, shape[dim])]
+            yield from (_Guess(size, dim) for size in ([shape[dim]] if shape[dim] in related else related))
+        yield from (_Guess(shape[dim], dim) for dim in dims)
+        for dim in dims[:1]:
+            sizes = self._leading_sizes(Kind.EARLIER, Kind.NEW)
+            yield from (_Guess(size, dim) for size in sizes if _divides(size, shape[dim]) and size <= 16 * shape[dim])
+
+    def _leading_sizes(self, *kinds: Kind) -> list[int]:
+        return [each.shape[0] for each in self._baseline.sources if each.address[0] in kinds and each.shape]
+
+    def _seq_guesses(self, batch: Axis | None) -> Iterator[_Guess]:
+        named = self._named_sizes("seq")
+        if self._anchor is None:
+            yield from (_Guess(size, None) for size in named)
+            return
+        shape = self._anchor.shape
+        batch_dim = batch.dim if batch and batch.dim is not None else 0
+        dims = [dim for dim in range(len(shape)) if dim != batch_dim and shape[dim] > 1]
+        yield from (_Guess(shape[dim], dim) for dim in dims if shape[dim] in named)
+        yield from (_Guess(shape[dim] + 1, dim) for dim in dims if shape[dim] + 1 in named)
+        if self._anchor.calls >= _SHORTEST_TIME_LOOP:
+            yield _Guess(self._anchor.calls, TIME_LOOP)
+        if len(shape) in (2, 3):
+            yield from (_Guess(shape[dim], dim) for dim in dims)
+        elif len(shape) == 4 and self._baseline.sequence_batch and shape[1] == 1:  # A spectrogram.
+            yield from (_Guess(shape[dim], dim) for dim in reversed(dims))
+        # Tokens flattened into the batch.
+        yield from (_Guess(size, batch_dim) for size in named if 1 < size < shape[batch_dim] and _divides(size, shape[batch_dim]))
+
+    def _given_plans(self, name: str, given: str, other: Axis | None) -> Iterator[tuple[Plan, _Guess]]:
+        parts = [self._resolve(name, part.strip()) for part in given.split(",")]
+        knobs = tuple(knob for part_knobs, _ in parts for knob in part_knobs)
+        size = parts[0][1]
+        dims: list[int | None] = []
+        if self._anchor:
+            shape = self._anchor.shape
+            dims = [dim for dim in range(len(shape)) if abs(shape[dim] - size) <= (name == "seq")]
+            dims = [dim for dim in dims if not other or dim != other.dim]
+        for dim in (*dims, None):
+            guess = _Guess(size, dim)
+            candidates = self._candidates(name, guess, (*(other.knobs if other else ()), *knobs))
+            if knobs:
+                yield knobs, guess
+            for plan in (*candidates.likely_plans(), *(() if knobs else candidates.unlikely_plans())):
+                yield (*knobs, *(knob for knob in plan if knob.address not in {each.address for each in knobs})), guess
+
+    def _resolve(self, name: str, given: str) -> tuple[Plan, int]:
+        """Return the knobs that an option names, and their size. A tensor made in the cell has only a size."""
+        if not (match := _DIMENSION.fullmatch(given)):
+            knobs = tuple(knob for knob in self._integers if same_name(knob.label, given))
+            if not knobs:
+                raise MemvizError(
+                    f"The {NOUNS[name]} '{given}' is not an integer that the step uses and memviz can set. "
+                    f"Name one that is, or a tensor's dimension, such as x:0."
+                )
+            return tuple(knob for knob in knobs if knob.size == knobs[0].size), knobs[0].size
+        source = next((each for each in self._baseline.sources if same_name(each.label, match[1])), None)
+        shape = source.shape if source else self._baseline.shapes.get(match[1])
+        if shape is None:
+            raise MemvizError(f"'{match[1]}' is not a tensor that the step uses. Name one that is.")
+        if not -len(shape) <= int(match[2]) < len(shape):
+            raise MemvizError(f"'{match[1]}' has shape {shape}, so no dimension {match[2]}. Name one that it has.")
+        dim = int(match[2]) % len(shape)
+        return (Knob(source.address, f"{source.label}:{dim}", shape[dim], dim),) if source else (), shape[dim]
+
+    def _accepted(self, name: str, plans: Iterable[tuple[Plan, _Guess]]) -> Iterator[_Accepted]:
+        for plan, guess in plans:
+            if not plan or (plan, guess) in self._tried or len(self._tried) >= _MOST_PROBES:
+                continue
+            self._tried.add((plan, guess))
+            axis = Axis(name, guess.size, plan, guess.dim)
+            for target in _probe_targets(axis):
+                probe = self._probe(Setting(axis.turns(target)))
+                if probe.failure:
+                    self._failure = self._failure or f"with {', '.join(axis.moves)} at {target} it fails {probe.failure}"
+                elif self._keeps_promise(axis, target, probe):
+                    warnings = (*self._inputs_left_behind(axis, probe), *self._steep_growth(axis, target, probe))
+                    yield _Accepted(replace(axis, warnings=warnings), target, probe)
+                    break
+                else:
+                    break
+
+    def _keeps_promise(self, axis: Axis, target: int, probe: Outcome) -> bool:
+        before, after = self._anchor, find_anchor(probe.calls)
+        if axis.dim is None or before is None:
+            return _bytes_made(probe.traces[0]) != _bytes_made(self._baseline.traces[0])
+        if after is None or len(after.shape) != len(before.shape):
+            return False
+        promised = list(before.shape)
+        if axis.dim != TIME_LOOP:
+            promised[axis.dim] = axis.expected_extent(before, target)
+        elif after.calls != axis.expected_extent(before, target):
+            return False
+        sequence_batch = self._baseline.sequence_batch
+        if axis.name == "batch" and sequence_batch == axis.size and probe.sequence_batch == sequence_batch:
+            return False
+        return list(after.shape) == promised
+
+    def _inputs_left_behind(self, axis: Axis, probe: Outcome) -> Iterator[str]:
+        if axis.name == "batch":
+            pairs = zip(main_calls(self._baseline.calls), main_calls(probe.calls), strict=False)
+            fixed = (old for old, new in pairs if old.shapes == new.shapes and old.shapes[0][0] > 1)
+            for call in list(fixed)[:1]:
+                yield f"The input of shape {call.shapes[0]} to {call.layer} does not move with the batch size."
+
+    def _steep_growth(self, axis: Axis, target: int, probe: Outcome) -> Iterator[str]:
+        anchor = self._anchor
+        if axis.name != "batch" or not anchor or self._baseline.sequence_batch or len(anchor.shape) not in (2, 3):
+            return
+        if len(anchor.shape) == 2 and not anchor.is_integer:
+            return
+        before, after = (_largest_by_module(each.traces[0]) for each in (self._baseline, probe))
+        limit = _STEEPEST_GROWTH * target / axis.size
+        for path in [path for path in before if after.get(path, 0) > limit * before[path] > 0][:1]:
+            yield f"Memory in {path} grows faster than the batch size, so batch and length may be swapped."
+
+    def _without_bystanders(self, accepted: _Accepted) -> Axis:
+        """Leave out earlier tensors that only happen to have the size, such as a memory bank."""
+        axis, target, full = accepted
+        suspects = [knob for knob in axis.knobs if knob.address[0] is Kind.EARLIER and knob.size > 1]
+        for knob in suspects[:_MOST_DROP_TESTS]:
+            rest = replace(axis, knobs=tuple(each for each in axis.knobs if each != knob))
+            if not rest.knobs or knob.dim < 0:
+                continue
+            probe = self._probe(Setting(rest.turns(target)))
+            if probe.failure or probe.calls != full.calls:
+                continue
+            if _bytes_made(probe.traces[0]) != _bytes_made(full.traces[0]):
+                warning = f"{knob.label} also equals the {NOUNS[axis.name]}, and is kept fixed."
+                rest = replace(rest, warnings=(*rest.warnings, warning))
+            axis, full = rest, probe
+        return axis
+
+    def _refusal(self, name: str, given: str | None) -> str:
+        evidence = f" ({self._failure})" if self._failure else ""
+        if given:
+            return (
+                f"Changing {given} does not change the step's {NOUNS[name]}{evidence}. "
+                "Name everything that has that size, with commas between, or build it inside the step."
+            )
+        example = "0" if name == "batch" else "1"
+        return (
+            f"memviz could not find what sets the {NOUNS[name]}{evidence}. "
+            f"If the step has one, name it: --{name} NAME or --{name} x:{example}, or {name}= in memviz.profile."
+        )
+
+
+def same_name(label: str, given: str) -> bool:
+    """Whether two expressions name the same thing, taking `cfg['bs']` for `cfg.bs`."""
+    return re.findall(r"\w+", label) == re.findall(r"\w+", given)
+
+
+def _divides(one: int, other: int) -> bool:
+    return min(one, other) > 1 and max(one, other) % min(one, other) == 0
+
+
+def _probe_targets(axis: Axis) -> list[int]:
+    if axis.name == "batch":
+        return [2 * axis.size]
+    # Down first, since position tables forbid going up; then up, for models with a shortest input.
+    return [axis.size // 2, axis.size + 4] if axis.size >= 4 else [axis.size + 4]
+
+
+def _bytes_made(trace: Trace) -> int:
+    return int(trace.allocations.size[trace.allocations.born > 0].sum())
+
+
+def _largest_by_module(trace: Trace) -> dict[str, int]:
+    every = trace.allocations
+    largest = np.zeros(len(trace.layers), np.int64)
+    made = every.born > 0
+    np.maximum.at(largest, every.layer[made], every.size[made])
+    return {layer.path: int(size) for layer, size in zip(trace.layers, largest, strict=True) if layer.calls}

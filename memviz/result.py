@@ -1,0 +1,188 @@
+"""The `Profile` that users hold."""
+
+import numbers
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from memviz.analysis import tables
+from memviz.analysis.findings import Finding, next_step_higher
+from memviz.devices import cpu
+from memviz.errors import MemvizError
+from memviz.planner.search import largest_fitting
+from memviz.predict.axes import NOUNS
+from memviz.predict.estimator import LARGEST_SIZE, Estimator
+from memviz.record.trace import Trace
+from memviz.record.units import format_size, parse_size
+from memviz.views.subject import AxisInfo, Subject
+from memviz.views.text import text_report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from memviz.views.widget import ProfileWidget
+
+
+class Profile:
+    """The memory of one step, measured or predicted. Sizes are in bytes."""
+
+    def __init__(self, trace: Trace, estimator: Estimator | str, sizes: Mapping[str, int] | None = None) -> None:
+        """Not public. `estimator` is the reason why there is none, if there is none."""
+        self._trace, self._estimator_or_reason, self._sizes = trace, estimator, dict(sizes or {})
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most tensor memory alive at once."""
+        return self._trace.peak_bytes
+
+    @property
+    def reserved_bytes(self) -> int | None:
+        """What a GPU's caching allocator holds at most. `None` on the CPU."""
+        return None
+
+    @property
+    def other_bytes(self) -> int:
+        """What else occupies a GPU. 0 on the CPU."""
+        return 0
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the step fits its device. `None` on the CPU, which has no fixed capacity."""
+        return None
+
+    @property
+    def measured(self) -> bool:
+        """`True` for a real run, `False` for a prediction."""
+        return self._trace.measured
+
+    @property
+    def device(self) -> str:
+        return self._trace.device
+
+    @property
+    def batch(self) -> int | None:
+        return self._size("batch")
+
+    @property
+    def seq(self) -> int | None:
+        return self._size("seq")
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """Each layer's own bytes, with each category at its highest in the step."""
+        return tables.layer_table(self._trace, tables.highest_bytes(self._trace))
+
+    @property
+    def at_peak(self) -> pd.DataFrame:
+        """Each layer's own bytes at the instant of the peak. The totals sum to `peak_bytes`."""
+        return tables.layer_table(self._trace, tables.bytes_at(self._trace, self._trace.peak_tick))
+
+    @property
+    def timeline(self) -> pd.DataFrame:
+        """Live bytes by category after each allocation and free."""
+        return tables.timeline_table(self._trace)
+
+    @property
+    def notes(self) -> list[str]:
+        """The assumptions and estimates behind the figures."""
+        return list(self._trace.notes)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Reasons why this particular figure may be well off."""
+        return list(self._trace.warnings)
+
+    @property
+    def findings(self) -> list[Finding]:
+        if not self.measured:
+            return []
+        try:
+            return next_step_higher(self._trace, self._estimator.predict({}))
+        except MemvizError:
+            return []
+
+    def what_if(self, **changes: Any) -> "Profile":
+        """Return the predicted steady state at another `batch` or `seq`. Nothing of yours is changed."""
+        check_device(changes.pop("device", None))
+        if unknown := sorted(changes.keys() - NOUNS.keys()):
+            raise MemvizError(f"what_if has no option '{unknown[0]}'. It takes batch, seq and device.")
+        asked = {name: positive_integer(name, size) for name, size in changes.items() if size is not None}
+        sizes = self._sizes | asked
+        return Profile(self._estimator.predict(sizes), self._estimator, sizes)
+
+    def max_batch(self, budget: float | str | None = None) -> int:
+        """Return the largest batch size whose peak fits the budget (default: free memory), or 0."""
+        return self._largest("batch", budget)
+
+    def max_seq(self, budget: float | str | None = None) -> int:
+        """Return the largest sequence length whose peak fits the budget (default: free memory), or 0."""
+        return self._largest("seq", budget)
+
+    def plot(self) -> "Figure":
+        """Return the layer bars and the timeline as a matplotlib figure."""
+        from memviz.views.figure import draw_figure
+
+        return draw_figure(self._subject())
+
+    @cached_property
+    def widget(self) -> "ProfileWidget":
+        """What a notebook shows for this profile. Its `profile` is the one that the sliders are at."""
+        from memviz.views.widget import ProfileWidget
+
+        return ProfileWidget(self, Profile._subject, cpu.free_memory())
+
+    def __str__(self) -> str:
+        return text_report(self._subject())
+
+    def __repr__(self) -> str:
+        kind = "measured" if self.measured else "predicted"
+        return f"<Profile: peak {format_size(self.peak_bytes)}, {kind} on {self.device}>"
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        from memviz.views.figure import as_png
+
+        return {**self.widget.mimebundle(), "image/png": as_png(self.plot()), "text/plain": str(self)}
+
+    @property
+    def _estimator(self) -> Estimator:
+        if isinstance(self._estimator_or_reason, str):
+            raise MemvizError(self._estimator_or_reason)
+        return self._estimator_or_reason
+
+    def _size(self, name: str) -> int | None:
+        if name in self._sizes or isinstance(self._estimator_or_reason, str):
+            return self._sizes.get(name)
+        return self._estimator.size(name)
+
+    def _largest(self, name: str, budget: float | str | None) -> int:
+        estimator = self._estimator
+        capacity = cpu.free_memory() if budget is None else parse_size(budget)
+        start = self._sizes.get(name) or estimator.axis(name).size
+        size = largest_fitting(
+            lambda size: estimator.predict(self._sizes | {name: size}).peak_bytes, start, capacity, LARGEST_SIZE
+        )
+        if size == LARGEST_SIZE:
+            raise MemvizError(f"Even a {NOUNS[name]} of {size:,} fits, so it is not what limits this step.")
+        return size
+
+    def _subject(self) -> Subject:
+        return Subject(self._trace, {name: self._axis_info(name) for name in NOUNS}, self.findings)
+
+    def _axis_info(self, name: str) -> AxisInfo:
+        try:
+            return AxisInfo(self._size(name), moves=self._estimator.axis(name).moves)
+        except MemvizError as error:
+            return AxisInfo(self._size(name), problem=str(error))
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise MemvizError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+def check_device(device: Any) -> None:
+    if device is not None and str(device).lower() != "cpu":
+        raise MemvizError(f"memviz has no model of the device {str(device)!r}. Use 'cpu', the only one that it has.")

@@ -1,0 +1,64 @@
+"""What every view is drawn from, and the words that they share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from memviz.analysis.findings import Finding
+from memviz.analysis.tree import Tree, build_tree
+from memviz.record.trace import NO_LAYER, PHASE_NAMES, Shape, Trace
+from memviz.record.units import format_size
+
+COLOURS = ("#0072B2", "#56B4E9", "#009E73", "#CC79A7", "#F0E442", "#E69F00", "#D55E00")
+"""One for each category, from Okabe and Ito's colour-blind-safe palette."""
+
+
+class AxisInfo(NamedTuple):
+    size: int | None
+    moves: tuple[str, ...] = ()
+    problem: str | None = None
+    """Why it cannot be moved."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    trace: Trace
+    axes: dict[str, AxisInfo]
+    findings: list[Finding]
+
+    @cached_property
+    def tree(self) -> Tree:
+        return build_tree(self.trace)
+
+    @property
+    def peak_place(self) -> str:
+        trace = self.trace
+        phase, layer = PHASE_NAMES[trace.phase_at[trace.peak_tick]], trace.layer_at[trace.peak_tick]
+        if trace.peak_tick == 0:
+            return "at the start"
+        if phase == "optimizer":
+            return "in the optimizer step"
+        return f"in {phase}" if layer == NO_LAYER else f"in {phase}, at {trace.layers[layer].path}"
+
+    @property
+    def basis(self) -> str:
+        kind = "measured on" if self.trace.measured else "predicted for"
+        sizes = [f"{name} {axis.size}" for name, axis in self.axes.items() if axis.size is not None]
+        return ", ".join([f"{kind} {self.trace.device}", *sizes])
+
+    @property
+    def headline(self) -> str:
+        return f"Peak {format_size(self.trace.peak_bytes)} {self.peak_place} · {self.basis}"
+
+    def label(self, row: int) -> str:
+        layer, repeats = self.tree.layers[row], self.tree.repeats(row)
+        return f"{layer.path} ×{repeats}" if repeats else layer.path
+
+    def shape(self, row: int) -> str:
+        """Return a row's output shape. A list of blocks is never called, so it shows its last block's."""
+        shown = self.tree.children[row][-1] if self.tree.repeats(row) else row
+        return format_shape(self.tree.layers[row].output_shape or self.tree.layers[shown].output_shape)
+
+
+def format_shape(shape: Shape | None) -> str:
+    return "" if shape is None else f"({', '.join(map(str, shape))})"

@@ -1,0 +1,55 @@
+"""A profile as plain text."""
+
+from memviz.record.trace import CATEGORY_NAMES
+from memviz.record.units import format_size
+from memviz.views.subject import Subject
+
+_MOST_ROWS = 14
+_BAR_WIDTH = 20
+
+
+def text_report(subject: Subject) -> str:
+    trace = subject.trace
+    at_peak = zip(CATEGORY_NAMES, trace.live[trace.peak_tick].tolist(), strict=True)
+    lines = [
+        subject.headline,
+        *(f"Warning: {text}" for text in trace.warnings),
+        *(finding.message for finding in subject.findings),
+        "At the peak: " + ", ".join(f"{name} {format_size(size)}" for name, size in at_peak if size),
+        "",
+        *_table(subject),
+        "",
+        *(f"{name} moves {', '.join(axis.moves)}" for name, axis in subject.axes.items() if axis.moves and trace.measured),
+        *(f"Note: {text}" for text in trace.notes),
+    ]
+    return "\n".join(map(_printable, lines))
+
+
+def _table(subject: Subject) -> list[str]:
+    tree = subject.tree
+    rows = tree.overview(_MOST_ROWS)
+    highest, at_peak = tree.highest.sum(axis=1), tree.at_peak.sum(axis=1)
+    cells = [("layer", "highest", "at peak", "", "mostly", "output")]
+    cells += [
+        (
+            subject.label(row),
+            format_size(highest[row]),
+            format_size(at_peak[row]),
+            "█" * round(_BAR_WIDTH * highest[row] / highest[rows[0]]),
+            CATEGORY_NAMES[tree.highest[row].argmax()],
+            subject.shape(row),
+        )
+        for row in rows[:_MOST_ROWS]
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>><<<", widths, strict=True)).rstrip()
+        for row in cells
+    ]
+    hidden = len(rows) - _MOST_ROWS
+    return [*lines, f"... and {hidden} smaller rows; see .layers"] if hidden > 0 else lines
+
+
+def _printable(line: str) -> str:
+    """Keep a layer's name from moving the cursor or recolouring the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
