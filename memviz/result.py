@@ -1,7 +1,7 @@
 """The `Profile` that users hold."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from memviz.analysis import tables
 from memviz.analysis.findings import Finding, next_step_higher
 from memviz.devices import cpu
 from memviz.errors import MemvizError
-from memviz.planner.search import largest_fitting
+from memviz.planner.search import largest_fitting, nearest_accepted
 from memviz.predict.axes import NOUNS
 from memviz.predict.estimator import LARGEST_SIZE, Estimator
 from memviz.record.trace import Trace
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 class Profile:
     """The memory of one step, measured or predicted. Sizes are in bytes."""
 
-    def __init__(self, trace: Trace, estimator: Estimator | str, sizes: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, trace: Trace, estimator: Estimator | str, sizes: Mapping[str, int] | None = None
+    ) -> None:
         """Not public. `estimator` is the reason why there is none, if there is none."""
         self._trace, self._estimator_or_reason, self._sizes = trace, estimator, dict(sizes or {})
 
@@ -127,11 +129,11 @@ class Profile:
         return draw_figure(self._subject())
 
     @cached_property
-    def widget(self) -> "ProfileWidget":
+    def widget(self) -> "ProfileWidget[Profile]":
         """What a notebook shows for this profile. Its `profile` is the one that the sliders are at."""
         from memviz.views.widget import ProfileWidget
 
-        return ProfileWidget(self, Profile._subject, cpu.free_memory())
+        return ProfileWidget(self, cpu.free_memory())
 
     def __str__(self) -> str:
         return text_report(self._subject())
@@ -156,13 +158,18 @@ class Profile:
             return self._sizes.get(name)
         return self._estimator.size(name)
 
-    def _largest(self, name: str, budget: float | str | None) -> int:
+    def _along(self, name: str) -> tuple[Callable[[int], int], int]:
+        """Return the peak as a function of one size, and this profile's own size."""
         estimator = self._estimator
-        capacity = cpu.free_memory() if budget is None else parse_size(budget)
         start = self._sizes.get(name) or estimator.axis(name).size
-        size = largest_fitting(
-            lambda size: estimator.predict(self._sizes | {name: size}).peak_bytes, start, capacity, LARGEST_SIZE
-        )
+        return lambda size: estimator.predict(self._sizes | {name: size}).peak_bytes, start
+
+    def _nearest_accepted(self, name: str, rejected: int) -> tuple[int, bool]:
+        return nearest_accepted(*self._along(name), rejected)
+
+    def _largest(self, name: str, budget: float | str | None) -> int:
+        capacity = cpu.free_memory() if budget is None else parse_size(budget)
+        size = largest_fitting(*self._along(name), capacity, LARGEST_SIZE)
         if size == LARGEST_SIZE:
             raise MemvizError(f"Even a {NOUNS[name]} of {size:,} fits, so it is not what limits this step.")
         return size
@@ -185,4 +192,6 @@ def positive_integer(name: str, value: Any) -> int:
 
 def check_device(device: Any) -> None:
     if device is not None and str(device).lower() != "cpu":
-        raise MemvizError(f"memviz has no model of the device {str(device)!r}. Use 'cpu', the only one that it has.")
+        raise MemvizError(
+            f"memviz has no model of the device {str(device)!r}. Use 'cpu', the only one that it has."
+        )

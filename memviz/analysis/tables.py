@@ -58,3 +58,10 @@ def timeline_table(trace: Trace) -> pd.DataFrame:
         },
         index=pd.RangeIndex(len(trace.phase_at), name="event"),
     )
+
+
+def sample_ticks(trace: Trace, most: int) -> Column:
+    """Return at most about `most` ticks in order: the highest of each stretch, so that no peak is lost."""
+    totals = trace.live.sum(axis=1)
+    stretches = np.array_split(np.arange(len(totals)), min(most, len(totals)))
+    return np.array([ticks[totals[ticks].argmax()] for ticks in stretches], np.int64)

@@ -21,7 +21,9 @@ class Tree:
 
     def name(self, row: int) -> str:
         layer = self.layers[row]
-        return layer.path if layer.parent == NO_LAYER else layer.path[len(self.layers[layer.parent].path) + 1 :]
+        return (
+            layer.path if layer.parent == NO_LAYER else layer.path[len(self.layers[layer.parent].path) + 1 :]
+        )
 
     def repeats(self, row: int) -> int:
         """Return how many blocks of one type a container holds, or 0 if it is not such a container."""
@@ -29,6 +31,12 @@ class Tree:
         is_uniform = len({self.layers[child].type for child in children}) == 1
         is_numbered = all(self.name(child).isdigit() for child in children)
         return len(children) if len(children) > 1 and is_uniform and is_numbered else 0
+
+    def first_run(self, row: int) -> int | None:
+        """Return a row's rank in order of execution. A container takes its first child's."""
+        own = self.layers[row].first_run
+        ranks = (self.first_run(child) for child in self.children.get(row, [])) if own is None else (own,)
+        return min((rank for rank in ranks if rank is not None), default=None)
 
     def overview(self, most: int) -> list[int]:
         """Return rows that cover the step once, largest first, opening the largest parents while there is room."""
@@ -51,7 +59,9 @@ class Tree:
             closed.remove(row)
             children = [child for child in self.children.get(row, []) if totals[child]]
             is_root = self.layers[row].parent == NO_LAYER
-            is_worthwhile = len(children) - 1 <= room and not self.repeats(row) and totals[row] > totals.max() / 20
+            is_worthwhile = (
+                len(children) - 1 <= room and not self.repeats(row) and totals[row] > totals.max() / 20
+            )
             if children and (is_root or is_worthwhile):
                 opened.add(row)
                 closed += children

@@ -53,7 +53,9 @@ class Inventory:
         for number, (label, optimizer) in enumerate(holdings.optimizers):
             self._add_optimizer(optimizer, _variable_name(label), ("optimizer", number))
         in_models = {id(tensor) for tensor, *_ in self._model_claims()}
-        trained = {id(parameter) for _, optimizer in holdings.optimizers for parameter in _parameters(optimizer)}
+        trained = {
+            id(parameter) for _, optimizer in holdings.optimizers for parameter in _parameters(optimizer)
+        }
         loose = [
             (("tensor", number), label, tensor)
             for number, (label, tensor) in enumerate(holdings.tensors)
@@ -177,7 +179,9 @@ class Inventory:
                 for parameter in parameters:
                     yield from _leaf_claims(parameter, row, holder)
                 # An attribute with a graph is an activation that the module kept.
-                yield from ((buffer, Category.BUFFERS, row, holder) for buffer in buffers if buffer.grad_fn is None)
+                yield from (
+                    (buffer, Category.BUFFERS, row, holder) for buffer in buffers if buffer.grad_fn is None
+                )
 
     def _claims(self) -> Iterator[_Claim]:
         claims = list(self._model_claims())
@@ -205,7 +209,9 @@ class Inventory:
     def _watch(self, storage: torch.UntypedStorage) -> None:
         # The allocator does not report the end of a storage that is older than the profiler.
         address = storage.data_ptr()
-        self._watches[address] = weakref.ref(storage, lambda _: self._post(self._ledger.free_inherited, address))
+        self._watches[address] = weakref.ref(
+            storage, lambda _: self._post(self._ledger.free_inherited, address)
+        )
 
 
 def _apply(function: Callable[..., None], calls: list[tuple[Any, ...]]) -> None:

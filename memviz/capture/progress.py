@@ -52,7 +52,9 @@ class Progress:
         if not optimizers and not self.steps:
             return self.backward_passes > _STEADY_STEPS
         counts = self.steps.values()
-        return max(counts, default=0) >= _MOST_STEPS or (len(counts) >= optimizers and min(counts, default=0) >= _STEADY_STEPS)
+        return max(counts, default=0) >= _MOST_STEPS or (
+            len(counts) >= optimizers and min(counts, default=0) >= _STEADY_STEPS
+        )
 
     def enter_module(self, module: nn.Module, path: str, args: Any, kwargs: Any, is_outermost: bool) -> None:
         if self.sequence_batch is None and isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):
@@ -64,7 +66,9 @@ class Progress:
             if inputs:
                 is_integer = not inputs[0].is_floating_point()
                 shapes = tuple(tuple(tensor.shape) for tensor in inputs)
-                self.calls.append(ModelCall(path, shapes, is_integer, torch.is_grad_enabled(), self.backward_passes))
+                self.calls.append(
+                    ModelCall(path, shapes, is_integer, torch.is_grad_enabled(), self.backward_passes)
+                )
 
 
 def _inputs_first(kwargs: dict[str, Any]) -> list[Any]:

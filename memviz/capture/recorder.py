@@ -86,7 +86,9 @@ class Recorder:
         del self._profiler
         module_rows = tracker.inventory.close()
         if not self._reader.operators and not tracker.ledger.tick:
-            raise MemvizError("The step did no tensor work, so there is nothing to profile. Run the model in it.")
+            raise MemvizError(
+                "The step did no tensor work, so there is nothing to profile. Run the model in it."
+            )
         span = tracker.ledger.span(tracker.inventory.used, 0, tracker.ledger.tick)
         trace = tracker.rows.build_trace(tracker.rows.take_layers(), span, module_rows, measured=True)
         warnings = [*self._warnings, *tracker.inventory.warnings]
@@ -113,7 +115,9 @@ class Recorder:
             function(*arguments)
 
     def _cut_long_loop(self) -> None:
-        is_between_steps = self.progress.backward_passes > self._passes_at_last_forward or not torch.is_grad_enabled()
+        is_between_steps = (
+            self.progress.backward_passes > self._passes_at_last_forward or not torch.is_grad_enabled()
+        )
         self._passes_at_last_forward = self.progress.backward_passes
         if is_between_steps and len(self._posted) > MOST_MARKS:
             self._warnings.append(

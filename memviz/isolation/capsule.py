@@ -24,7 +24,9 @@ class World:
 
 
 class Capsule:
-    def __init__(self, values: dict[str, Any], reach: Reach, namespace: dict[str, Any], *, is_dry: bool) -> None:
+    def __init__(
+        self, values: dict[str, Any], reach: Reach, namespace: dict[str, Any], *, is_dry: bool
+    ) -> None:
         self.feeds = Feeds(is_dry=is_dry)
         self.random_state = RandomState()
         self._roots = [variable for _, variable in reach.roots]

@@ -169,7 +169,9 @@ def _divert_files(stack: contextlib.ExitStack) -> None:
         for name in names:
             _replace(stack, module, name, _nothing)
     for module_name, path in _NATIVE_WRITERS:
-        writer = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), sys.modules.get(module_name))
+        writer = functools.reduce(
+            lambda owner, name: getattr(owner, name, None), path.split("."), sys.modules.get(module_name)
+        )
         if writer is not None:
             # Swapping the code also reaches whoever did `from torch import save`.
             stack.enter_context(patched(writer, "__code__", _empty_code(writer.__code__.co_freevars)))
@@ -180,7 +182,9 @@ def _empty_code(free_variables: tuple[str, ...]) -> Any:
 
 
 def _importer(original: Callable[..., Any]) -> Callable[..., Any]:
-    def import_module(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def import_module(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
         if _fence.is_up and not level:
             if boundaries.is_outlet_module(name) and is_user_namespace(globals or {"__spec__": True}):
                 return STUB

@@ -18,7 +18,14 @@ from memviz.capture.variables import attributes_of, cell_contents, instance_dict
 Reduction = tuple[Any, ...]
 
 _PLAIN_BASES = (object, dict, OrderedDict, defaultdict, list, set, deque, tuple)
-_FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__", "__name__", "__qualname__", "__module__")
+_FUNCTION_ATTRIBUTES = (
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+    "__name__",
+    "__qualname__",
+    "__module__",
+)
 
 
 def native_base(cls: type) -> type:
@@ -41,11 +48,20 @@ def reduce_plain_instance(instance: Any, base: Any) -> Reduction | None:
         return None
     attributes = attributes_of(instance)
     if base is tuple:
-        return _new, (tuple, type(instance), tuple.__getitem__(instance, slice(None))), (attributes, None), *_FILL
+        return (
+            _new,
+            (tuple, type(instance), tuple.__getitem__(instance, slice(None))),
+            (attributes, None),
+            *_FILL,
+        )
     if base is object:
         contents = None
     elif issubclass(base, dict):
-        contents = (base, list(base.items(instance)), instance.default_factory if base is defaultdict else None)
+        contents = (
+            base,
+            list(base.items(instance)),
+            instance.default_factory if base is defaultdict else None,
+        )
     else:
         contents = (base, list(base.__iter__(instance)), instance.maxlen if base is deque else None)
     return _new, (base, type(instance)), (attributes, contents), *_FILL
@@ -78,7 +94,14 @@ _FILL = (None, None, _fill)
 
 def reduce_function(function: FunctionType) -> Reduction:
     state = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-    return _function, (function.__code__, function.__globals__, function.__closure__), state, None, None, _set_all
+    return (
+        _function,
+        (function.__code__, function.__globals__, function.__closure__),
+        state,
+        None,
+        None,
+        _set_all,
+    )
 
 
 def _function(code: CodeType, namespace: dict[str, Any], closure: Any) -> FunctionType:

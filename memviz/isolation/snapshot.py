@@ -28,7 +28,15 @@ from memviz.isolation.tensor_specs import Describer, SparseSpec, TensorSpec
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, tuple})
 _CONTAINERS = frozenset({list, dict, set, deque, OrderedDict, defaultdict})
-_IMMUTABLE = (CodeType, enum.Enum, torch.dtype, torch.layout, torch.memory_format, property, *weakref.ProxyTypes)
+_IMMUTABLE = (
+    CodeType,
+    enum.Enum,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    property,
+    *weakref.ProxyTypes,
+)
 _MOST_ARRAY_BYTES = 2**20
 
 
@@ -92,7 +100,11 @@ class _Unpickler(pickle.Unpickler):
 
 class _Pickler(pickle.Pickler):
     def __init__(
-        self, stream: io.BytesIO, shared: Iterable[Any], defer: Callable[[Any], Deferred | None], describer: Describer
+        self,
+        stream: io.BytesIO,
+        shared: Iterable[Any],
+        defer: Callable[[Any], Deferred | None],
+        describer: Describer,
     ) -> None:
         super().__init__(stream, protocol=5)
         self.references: list[Any] = []
@@ -113,7 +125,9 @@ class _Pickler(pickle.Pickler):
         if cls in _CONTAINERS:
             if cls is dict and "__builtins__" in value:  # A module's or a notebook's globals.
                 return self._refer(value, _Shared(value))
-            return self._refer(value, _Shallow(copy.copy(value))) if len(value) > boundaries.MOST_ITEMS else None
+            return (
+                self._refer(value, _Shallow(copy.copy(value))) if len(value) > boundaries.MOST_ITEMS else None
+            )
         if cls in (TensorSpec, SparseSpec, Deferred, _Shared):
             return self._refer(value, value)
         if issubclass(cls, (type, ModuleType)) or _is_stateless_function(value):
@@ -159,7 +173,11 @@ class _Pickler(pickle.Pickler):
     def _reduce_instance(self, instance: Any) -> reducers.Reduction:
         cls = type(instance)
         if cls not in self._bases:
-            is_shared = issubclass(cls, _IMMUTABLE) or boundaries.is_data_source(cls) or boundaries.is_outlet(instance)
+            is_shared = (
+                issubclass(cls, _IMMUTABLE)
+                or boundaries.is_data_source(cls)
+                or boundaries.is_outlet(instance)
+            )
             self._bases[cls] = None if is_shared else reducers.native_base(cls)
         base = self._bases[cls]
         if base is None:

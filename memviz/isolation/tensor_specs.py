@@ -53,7 +53,9 @@ class Describer:
     def describe(self, tensor: torch.Tensor) -> TensorSpec | SparseSpec:
         is_wrapper = hasattr(tensor, "__tensor_flatten__")
         if tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn or is_wrapper:
-            raise MemvizError("it holds a nested, quantized or wrapper tensor, which memviz cannot run on shapes")
+            raise MemvizError(
+                "it holds a nested, quantized or wrapper tensor, which memviz cannot run on shapes"
+            )
         if tensor.layout is not torch.strided:
             return SparseSpec(tensor.detach() if self._is_batch else tensor.detach().clone())
         shape, stride, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
@@ -81,7 +83,9 @@ class Describer:
         is_float = tensor.is_floating_point() or tensor.is_complex()
         if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or not storages_of(tensor):
             return False
-        if size > min(self._bytes_left, (_MOST_FLOATS if is_float else _MOST_INTEGERS) * tensor.element_size()):
+        if size > min(
+            self._bytes_left, (_MOST_FLOATS if is_float else _MOST_INTEGERS) * tensor.element_size()
+        ):
             return False
         self._bytes_left -= size
         return True

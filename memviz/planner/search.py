@@ -49,6 +49,25 @@ def largest_fitting(peak_at: Callable[[int], int], start: int, budget: int, limi
     return low * unit if low * unit in peaks else 0
 
 
+def nearest_accepted(peak_at: Callable[[int], int], start: int, rejected: int) -> tuple[int, bool]:
+    """Return a size near `rejected` that the step accepts, and whether it is the end of the step's range."""
+
+    def measure(size: int) -> float | None:
+        try:
+            return peak_at(size)
+        except SizeRejectedError:
+            return None
+
+    unit = _unit(measure, start, first_direction=1 if rejected > start else -1)
+    good, bad = start // unit, max(round(rejected / unit), 1)
+    if rejected % unit and measure(bad * unit) is not None:
+        return bad * unit, False
+    while abs(bad - good) > 1:
+        middle = (good + bad) // 2
+        good, bad = (good, middle) if measure(middle * unit) is None else (middle, bad)
+    return good * unit, True
+
+
 def _unit(measure: Callable[[int], float | None], start: int, first_direction: int) -> int:
     """Return the smallest step away from `start` that the model accepts, such as its patch size."""
     for unit in (divisor for divisor in range(1, start + 1) if start % divisor == 0):

@@ -38,7 +38,9 @@ class Axis:
         return tuple(dict.fromkeys(knob.label for knob in self.knobs))
 
     def turns(self, target: int) -> list[Turn]:
-        return [Turn(knob, self.size, target, self.name == "seq") for knob in self.knobs if target != self.size]
+        return [
+            Turn(knob, self.size, target, self.name == "seq") for knob in self.knobs if target != self.size
+        ]
 
     def expected_extent(self, recorded: Anchor, target: int) -> int:
         assert self.dim is not None
@@ -57,7 +59,9 @@ class _Accepted(NamedTuple):
 
 
 class AxisFinder:
-    def __init__(self, baseline: Outcome, integers: Sequence[Knob], probe: Callable[[Setting], Outcome]) -> None:
+    def __init__(
+        self, baseline: Outcome, integers: Sequence[Knob], probe: Callable[[Setting], Outcome]
+    ) -> None:
         self._baseline, self._integers, self._probe = baseline, integers, probe
         self._anchor = find_anchor(baseline.calls)
         self._failure: str | None = None
@@ -83,7 +87,9 @@ class AxisFinder:
         return Candidates(name, guess.size, dim, self._integers, self._baseline.sources, taken)
 
     def _inferred_plans(self, name: str, other: Axis | None, taken: Plan) -> Iterator[tuple[Plan, _Guess]]:
-        guesses = list(dict.fromkeys(self._batch_guesses(other) if name == "batch" else self._seq_guesses(other)))
+        guesses = list(
+            dict.fromkeys(self._batch_guesses(other) if name == "batch" else self._seq_guesses(other))
+        )
         for guess in guesses:
             yield from ((plan, guess) for plan in self._candidates(name, guess, taken).likely_plans())
         for guess in guesses:
@@ -112,12 +118,16 @@ class AxisFinder:
         dims = [dim for dim in dims if not seq or dim != seq.dim]
         for dim in dims[:1]:
             # The model may get two views of each example, or a part of the batch at a time.
-            related = [size for size in (*named, *self._leading_sizes(Kind.BATCH)) if _divides(size, shape[dim])]
+            related = [
+                size for size in (*named, *self._leading_sizes(Kind.BATCH)) if _divides(size, shape[dim])
+            ]
             yield from (_Guess(size, dim) for size in ([shape[dim]] if shape[dim] in related else related))
         yield from (_Guess(shape[dim], dim) for dim in dims)
         for dim in dims[:1]:
             sizes = self._leading_sizes(Kind.EARLIER, Kind.NEW)
-            yield from (_Guess(size, dim) for size in sizes if _divides(size, shape[dim]) and size <= 16 * shape[dim])
+            yield from (
+                _Guess(size, dim) for size in sizes if _divides(size, shape[dim]) and size <= 16 * shape[dim]
+            )
 
     def _leading_sizes(self, *kinds: Kind) -> list[int]:
         return [each.shape[0] for each in self._baseline.sources if each.address[0] in kinds and each.shape]
@@ -139,7 +149,11 @@ class AxisFinder:
         elif len(shape) == 4 and self._baseline.sequence_batch and shape[1] == 1:  # A spectrogram.
             yield from (_Guess(shape[dim], dim) for dim in reversed(dims))
         # Tokens flattened into the batch.
-        yield from (_Guess(size, batch_dim) for size in named if 1 < size < shape[batch_dim] and _divides(size, shape[batch_dim]))
+        yield from (
+            _Guess(size, batch_dim)
+            for size in named
+            if 1 < size < shape[batch_dim] and _divides(size, shape[batch_dim])
+        )
 
     def _given_plans(self, name: str, given: str, other: Axis | None) -> Iterator[tuple[Plan, _Guess]]:
         parts = [self._resolve(name, part.strip()) for part in given.split(",")]
@@ -156,7 +170,13 @@ class AxisFinder:
             if knobs:
                 yield knobs, guess
             for plan in (*candidates.likely_plans(), *(() if knobs else candidates.unlikely_plans())):
-                yield (*knobs, *(knob for knob in plan if knob.address not in {each.address for each in knobs})), guess
+                yield (
+                    (
+                        *knobs,
+                        *(knob for knob in plan if knob.address not in {each.address for each in knobs}),
+                    ),
+                    guess,
+                )
 
     def _resolve(self, name: str, given: str) -> tuple[Plan, int]:
         """Return the knobs that an option names, and their size. A tensor made in the cell has only a size."""
@@ -173,7 +193,9 @@ class AxisFinder:
         if shape is None:
             raise MemvizError(f"'{match[1]}' is not a tensor that the step uses. Name one that is.")
         if not -len(shape) <= int(match[2]) < len(shape):
-            raise MemvizError(f"'{match[1]}' has shape {shape}, so no dimension {match[2]}. Name one that it has.")
+            raise MemvizError(
+                f"'{match[1]}' has shape {shape}, so no dimension {match[2]}. Name one that it has."
+            )
         dim = int(match[2]) % len(shape)
         return (Knob(source.address, f"{source.label}:{dim}", shape[dim], dim),) if source else (), shape[dim]
 
@@ -186,9 +208,14 @@ class AxisFinder:
             for target in _probe_targets(axis):
                 probe = self._probe(Setting(axis.turns(target)))
                 if probe.failure:
-                    self._failure = self._failure or f"with {', '.join(axis.moves)} at {target} it fails {probe.failure}"
+                    self._failure = (
+                        self._failure or f"with {', '.join(axis.moves)} at {target} it fails {probe.failure}"
+                    )
                 elif self._keeps_promise(axis, target, probe):
-                    warnings = (*self._inputs_left_behind(axis, probe), *self._steep_growth(axis, target, probe))
+                    warnings = (
+                        *self._inputs_left_behind(axis, probe),
+                        *self._steep_growth(axis, target, probe),
+                    )
                     yield _Accepted(replace(axis, warnings=warnings), target, probe)
                     break
                 else:
@@ -219,7 +246,12 @@ class AxisFinder:
 
     def _steep_growth(self, axis: Axis, target: int, probe: Outcome) -> Iterator[str]:
         anchor = self._anchor
-        if axis.name != "batch" or not anchor or self._baseline.sequence_batch or len(anchor.shape) not in (2, 3):
+        if (
+            axis.name != "batch"
+            or not anchor
+            or self._baseline.sequence_batch
+            or len(anchor.shape) not in (2, 3)
+        ):
             return
         if len(anchor.shape) == 2 and not anchor.is_integer:
             return

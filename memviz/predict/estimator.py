@@ -31,7 +31,9 @@ _NO_SCRATCH_NOTE = "Scratch space inside kernels is not included."
 def exclusively() -> Iterator[None]:
     """Recording and simulating both patch PyTorch for the whole process, so only one may run."""
     if not _one_at_a_time.acquire(blocking=False):
-        raise MemvizError("memviz is already profiling a step. Profiles and what-ifs cannot be nested: finish that one first.")
+        raise MemvizError(
+            "memviz is already profiling a step. Profiles and what-ifs cannot be nested: finish that one first."
+        )
     try:
         yield
     finally:
@@ -95,7 +97,9 @@ class Estimator:
         finder = AxisFinder(self._checked_baseline(), self._integers, lambda setting: self._rerun(setting, 1))
         other = "seq" if name == "batch" else "batch"
         # Batch is found first, unless only the length was named.
-        goes_second = (name == "seq") != (isinstance(self._given.get("seq"), str) and "batch" not in self._given)
+        goes_second = (name == "seq") != (
+            isinstance(self._given.get("seq"), str) and "batch" not in self._given
+        )
         known = self.axis(other) if goes_second and self.size(other) else None
         try:
             return finder.find(name, given, known)
@@ -149,12 +153,16 @@ class Estimator:
         asked = " and ".join(f"{NOUNS[name]} {size:,}" for name, size in sizes.items())
         if max(sizes.values()) > LARGEST_SIZE:
             raise TooLargeError(f"memviz cannot simulate {asked}. Ask about a size up to {LARGEST_SIZE:,}.")
-        outcome = self._rerun(Setting(turn for name, size in sizes.items() for turn in self.axis(name).turns(size)))
+        outcome = self._rerun(
+            Setting(turn for name, size in sizes.items() for turn in self.axis(name).turns(size))
+        )
         failure = outcome.failure
         if failure and isinstance(failure.error, TooLargeError):
             raise TooLargeError(str(failure.error))
         if failure and not outcome.traces:
-            raise SizeRejectedError(f"The step cannot take {asked}: it fails {failure}. Ask about a size that it can.")
+            raise SizeRejectedError(
+                f"The step cannot take {asked}: it fails {failure}. Ask about a size that it can."
+            )
         self._check_model_input(outcome, sizes, asked)
         return outcome
 
@@ -167,7 +175,9 @@ class Estimator:
             if before is None or axis.dim is None or dims.count(axis.dim) > 1:
                 continue
             if after is None or len(after.shape) != len(before.shape):
-                raise SizeRejectedError(f"At {asked} the step no longer calls {before.layer}. Ask about a smaller size.")
+                raise SizeRejectedError(
+                    f"At {asked} the step no longer calls {before.layer}. Ask about a smaller size."
+                )
             if after.extent(axis.dim) != axis.expected_extent(before, size):
                 raise SizeRejectedError(
                     f"The step cannot take {asked}: {after.layer} still gets an input of shape {after.shape}. "

@@ -88,7 +88,14 @@ class Memory:
             self._ledger.allocate(address, size)
         return storage
 
-    def adopt(self, tensor: torch.Tensor, *, known: bool = True, counted: bool = True, except_at: Container[int] = ()) -> None:
+    def adopt(
+        self,
+        tensor: torch.Tensor,
+        *,
+        known: bool = True,
+        counted: bool = True,
+        except_at: Container[int] = (),
+    ) -> None:
         """Take charge of the real memory behind a tensor that the simulation made."""
         for storage in storages_of(tensor):
             address = storage.data_ptr()

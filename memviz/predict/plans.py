@@ -67,7 +67,10 @@ class Candidates:
         yield (*named, *older, *new)
         yield (*named, *older, *self._other_loaders(older))
         for pick in ("last", "all"):  # Batch equal to length, or both sides of a square mask.
-            older, new = self._tensors(Kind.EARLIER, Kind.BATCH, pick=pick), self._tensors(Kind.NEW, pick=pick)
+            older, new = (
+                self._tensors(Kind.EARLIER, Kind.BATCH, pick=pick),
+                self._tensors(Kind.NEW, pick=pick),
+            )
             yield (*named, *older)
             yield (*named, *older, *new)
 
@@ -75,7 +78,9 @@ class Candidates:
         if self.size == 1:
             return  # Too many things equal 1.
         named = tuple(knob for knob in self._integers() if is_named_for(self.axis, knob))
-        unnamed = [knob for knob in self._integers() if knob not in named and knob.address[0] is not Kind.LIST]
+        unnamed = [
+            knob for knob in self._integers() if knob not in named and knob.address[0] is not Kind.LIST
+        ]
         lists = tuple(knob for knob in self._integers() if knob.address[0] is Kind.LIST)
         older, new = self._tensors(Kind.EARLIER, Kind.BATCH), self._tensors(Kind.NEW)
         literals = tuple(knob for knob in unnamed if knob.address[0] is Kind.LITERAL)
@@ -97,7 +102,12 @@ class Candidates:
         return [knob for knob in self.integers if self._fits(knob.size) and knob.address not in taken]
 
     def _tensors(self, *kinds: Kind, pick: str = "likeliest") -> Plan:
-        return tuple(knob for source in self.sources if source.address[0] in kinds for knob in self._knobs(source, pick))
+        return tuple(
+            knob
+            for source in self.sources
+            if source.address[0] in kinds
+            for knob in self._knobs(source, pick)
+        )
 
     def _knobs(self, source: Source, pick: str) -> Iterator[Knob]:
         taken = {knob.dim for knob in self.taken if knob.address == source.address}

@@ -74,7 +74,9 @@ class _Steady(BaseException):
 
 def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = False) -> Outcome:
     """Run the step `rounds` times, or fewer if it is itself a loop and `exactly` is not set."""
-    importlib.import_module("torch._dynamo")  # Meta kernels import it, which must not happen behind the fence.
+    importlib.import_module(
+        "torch._dynamo"
+    )  # Meta kernels import it, which must not happen behind the fence.
     with _without_collection():
         run = _Run(script, setting)
         try:
@@ -139,7 +141,9 @@ class _Run:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[World]:
         script = self._script
-        sources = {spec: ((Kind.EARLIER, number), label) for number, label, spec in script.capsule.loose_tensors}
+        sources = {
+            spec: ((Kind.EARLIER, number), label) for number, label, spec in script.capsule.loose_tensors
+        }
         storages: dict[StorageSpec, torch.UntypedStorage] = {}
 
         def supply(spec: Any) -> Any:
@@ -164,7 +168,9 @@ class _Run:
         world.sizes.clear()
         if self._script.program.code is None:
             keywords = world.values["keywords"]
-            keywords.update({name: setting.integer((Kind.KEYWORD, name), size) for name, size in keywords.items()})
+            keywords.update(
+                {name: setting.integer((Kind.KEYWORD, name), size) for name, size in keywords.items()}
+            )
         literals = self._script.program.literals
         return [setting.integer((Kind.LITERAL, number), each.value) for number, each in enumerate(literals)]
 
@@ -222,16 +228,22 @@ class _Run:
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__context__
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-            error = TooLargeError("The step's own code needs more memory than there is. Ask about a smaller size.")
+            error = TooLargeError(
+                "The step's own code needs more memory than there is. Ask about a smaller size."
+            )
         return Failure(error, None if row == NO_LAYER else self._tracker.rows.all[row].path, line)
 
     def finish(self, leftovers: list[str]) -> Outcome:
         tracker, outcome = self._tracker, self.outcome
         if not outcome.failure and not self._simulator.operators:
-            raise MemvizError("The step did no tensor work, so there is nothing to profile. Run the model in it.")
+            raise MemvizError(
+                "The step did no tensor work, so there is nothing to profile. Run the model in it."
+            )
         used = tracker.inventory.used
         outcome.sources = tuple(
-            source for source in outcome.sources if source.address[0] is not Kind.EARLIER or ("tensor", source.address[1]) in used
+            source
+            for source in outcome.sources
+            if source.address[0] is not Kind.EARLIER or ("tensor", source.address[1]) in used
         )
         notes = [*self._simulator.notes, *self._replay.notes]
         if self._script.is_compiled or tracker.ran_compiled_code:

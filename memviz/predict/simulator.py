@@ -37,7 +37,9 @@ _operators: dict[int, Operator] = {}
 class Simulator(internals.TorchDispatchMode):
     """Never writes to a tensor that it did not make."""
 
-    def __init__(self, tracker: Tracker, memory: Memory, scratch: Scratch | None, on_source: SourceHook) -> None:
+    def __init__(
+        self, tracker: Tracker, memory: Memory, scratch: Scratch | None, on_source: SourceHook
+    ) -> None:
         super().__init__()
         self.notes: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
@@ -119,7 +121,12 @@ class Simulator(internals.TorchDispatchMode):
                 self._refuse_foreign_training()
             if address in unknown and operator.reads_values and (address or operand.is_meta):
                 is_known = False
-        if is_known and operator.is_value_dependent and not operator.written and operator.name != "aten::index":
+        if (
+            is_known
+            and operator.is_value_dependent
+            and not operator.written
+            and operator.name != "aten::index"
+        ):
             return self._compute(operator, args, kwargs, counted)
 
         rule = RULES.get(operator.name) if not operator.written else None
@@ -155,7 +162,9 @@ class Simulator(internals.TorchDispatchMode):
         if torch.is_grad_enabled() or self._node is not None:
             raise MemvizError(UNCOPIED_MODEL)
 
-    def _is_cheap(self, operator: Operator, key: Any, args: Arguments, kwargs: Keywords, operands: Any) -> bool:
+    def _is_cheap(
+        self, operator: Operator, key: Any, args: Arguments, kwargs: Keywords, operands: Any
+    ) -> bool:
         if any(operand.requires_grad for operand in operands):
             return False
         try:
@@ -283,4 +292,8 @@ _UNSEEN_SCRATCH = (
 
 
 def _lacks_meta_kernel(error: RuntimeError) -> bool:
-    return isinstance(error, NotImplementedError) or "meta tensor" in str(error).lower() or "fake impl" in str(error)
+    return (
+        isinstance(error, NotImplementedError)
+        or "meta tensor" in str(error).lower()
+        or "fake impl" in str(error)
+    )

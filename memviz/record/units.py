@@ -25,11 +25,15 @@ def parse_size(size: float | str) -> int:
     return round(count)
 
 
+def binary_unit(size: float) -> tuple[str, int]:
+    """Return the name and the bytes of the unit in which to write a size."""
+    power = min(max(int(abs(size)).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return _UNITS[power], 1024**power
+
+
 def format_size(size: float) -> str:
     """Return bytes in binary units with three significant digits, such as `6.41 GiB`."""
-    power = 0
-    while abs(size) >= 1024 and power < len(_UNITS) - 1:
-        size /= 1024
-        power += 1
-    decimals = 0 if power == 0 or abs(size) >= 100 else 1 if abs(size) >= 10 else 2
-    return f"{size:.{decimals}f} {_UNITS[power]}"
+    unit, scale = binary_unit(size)
+    number = size / scale
+    decimals = 0 if scale == 1 or abs(number) >= 100 else 1 if abs(number) >= 10 else 2
+    return f"{number:.{decimals}f} {unit}"

@@ -19,7 +19,11 @@ def text_report(subject: Subject) -> str:
         "",
         *_table(subject),
         "",
-        *(f"{name} moves {', '.join(axis.moves)}" for name, axis in subject.axes.items() if axis.moves and trace.measured),
+        *(
+            f"{name} moves {', '.join(axis.moves)}"
+            for name, axis in subject.axes.items()
+            if axis.moves and trace.measured
+        ),
         *(f"Note: {text}" for text in trace.notes),
     ]
     return "\n".join(map(_printable, lines))
@@ -43,7 +47,9 @@ def _table(subject: Subject) -> list[str]:
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>><<<", widths, strict=True)).rstrip()
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>><<<", widths, strict=True)
+        ).rstrip()
         for row in cells
     ]
     hidden = len(rows) - _MOST_ROWS

@@ -1,0 +1,17 @@
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+
+export function sum(values: number[]): number {
+  return values.reduce((total, value) => total + value, 0);
+}
+
+/** As `format_size` in `memviz/record/units.py`. */
+export function formatSize(bytes: number): string {
+  let power = 0;
+  let value = bytes;
+  while (value >= 1024 && power < UNITS.length - 1) {
+    value /= 1024;
+    power += 1;
+  }
+  const decimals = power === 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2;
+  return `${value.toFixed(decimals)} ${UNITS[power]}`;
+}

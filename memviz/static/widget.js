@@ -1,0 +1,302 @@
+// src/format.ts
+var UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+function sum(values) {
+  return values.reduce((total, value) => total + value, 0);
+}
+function formatSize(bytes) {
+  let power = 0;
+  let value = bytes;
+  while (value >= 1024 && power < UNITS.length - 1) {
+    value /= 1024;
+    power += 1;
+  }
+  const decimals = power === 0 || value >= 100 ? 0 : value >= 10 ? 1 : 2;
+  return `${value.toFixed(decimals)} ${UNITS[power]}`;
+}
+
+// src/dom.ts
+function element(tag, name, ...children) {
+  const made = document.createElement(tag);
+  made.className = `memviz-${name}`;
+  made.append(...children);
+  return made;
+}
+function svg(tag, attributes) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, String(value));
+  return made;
+}
+function percent(part, whole) {
+  return `${100 * part / (whole || 1)}%`;
+}
+function stackedBar(bytes, categories, scale, ghost) {
+  const bar = element("div", "bar");
+  bytes.forEach((size, index) => {
+    if (size <= 0) return;
+    const segment = element("span", "segment");
+    segment.style.width = percent(size, scale);
+    segment.style.backgroundColor = categories[index].colour;
+    segment.title = `${categories[index].name}: ${formatSize(size)}`;
+    bar.append(segment);
+  });
+  if (ghost) {
+    const outline = element("span", "ghost");
+    outline.style.width = percent(ghost, scale);
+    bar.append(outline);
+  }
+  return bar;
+}
+function choice(labels, current, choose) {
+  const buttons = Object.keys(labels).map((value) => {
+    const button = element("button", "option", labels[value]);
+    button.dataset.key = `option:${value}`;
+    button.setAttribute("aria-pressed", String(value === current));
+    button.onclick = () => choose(value);
+    return button;
+  });
+  return element("div", "choice", ...buttons);
+}
+
+// src/preview.ts
+function locate(view, sliders, message) {
+  const sizes = view.sizes.map((size, axis) => size === null ? null : sliders[axis]);
+  const ratios = view.sizes.map((size, axis) => size === null ? 1 : sliders[axis] / size);
+  if (message.unanswered?.every((size, axis) => size === sliders[axis])) {
+    return { state: "unanswered", sizes, ratios };
+  }
+  return { state: ratios.every((ratio) => ratio === 1) ? "exact" : "preview", sizes, ratios };
+}
+function factor(ratios, power) {
+  return ratios.reduce((product, ratio, axis) => product * ratio ** power(axis), 1);
+}
+function scaleRow(row, bytes, ratios) {
+  return bytes.map((size, category) => size * factor(ratios, (axis) => row.powers[axis][category] ?? 0));
+}
+function scalePeak(view, ratios) {
+  const moments = view.candidates.map((terms) => {
+    const bytes = view.categories.map(() => 0);
+    for (const term of terms) {
+      bytes[term.category] += term.size * factor(ratios, (axis) => term.powers[axis]);
+    }
+    return bytes;
+  });
+  return moments.reduce((highest, bytes) => sum(bytes) > sum(highest) ? bytes : highest);
+}
+
+// src/layers.ts
+var MOST_SIBLINGS = 30;
+function drawLayers(view, position, state, redraw) {
+  const lines = visibleLines(view, position, state);
+  const isMoved = position.state !== "exact" || view.rows.some((row) => sum(row.highest) !== row.recorded.highest);
+  const ghost = (row) => isMoved ? row.recorded[state.measure] : 0;
+  const scale = Math.max(...lines.map((line) => "row" in line ? Math.max(sum(line.bytes), ghost(line.row)) : 0));
+  const drawn = lines.map((line) => {
+    if (!("row" in line)) return restButton(line, state, redraw);
+    const { row, bytes } = line;
+    const isExact = position.state === "exact";
+    return element(
+      "div",
+      "row",
+      nameCell(line, state, redraw),
+      stackedBar(bytes, view.categories, scale, ghost(row)),
+      element("span", "size", `${isExact ? "" : "\u2248 "}${formatSize(sum(bytes))}`),
+      element("span", "shape", isExact ? row.shape : ""),
+      element("span", "growth", row.growth)
+    );
+  });
+  return element("div", "layers", ...drawn);
+}
+function visibleLines(view, position, state) {
+  const children = /* @__PURE__ */ new Map();
+  for (const row of view.rows) {
+    if (!children.has(row.parent)) children.set(row.parent, []);
+    children.get(row.parent)?.push(row);
+  }
+  const rank = (row) => state.sort === "size" ? -sum(row[state.measure]) : row.order ?? -1;
+  function below(parent, depth) {
+    const rows = [...children.get(parent) ?? []].sort((one, other) => rank(one) - rank(other));
+    const shown = state.listed.has(parent) ? rows : rows.slice(0, MOST_SIBLINGS);
+    const lines = shown.flatMap((row) => {
+      const isOpen = children.has(row.path) ? state.opened.get(row.path) ?? row.opened : null;
+      const line = { row, depth, isOpen, bytes: scaleRow(row, row[state.measure], position.ratios) };
+      return [line, ...isOpen ? below(row.path, depth + 1) : []];
+    });
+    return shown.length < rows.length ? [...lines, { parent, depth, count: rows.length - shown.length }] : lines;
+  }
+  return below(null, 0);
+}
+function nameCell({ row, depth, isOpen }, state, redraw) {
+  const remarks = [
+    row.repeats ? `\xD7${row.repeats}` : row.type,
+    row.calls > 1 ? `${row.calls} calls` : "",
+    row.shares.length ? "tied" : ""
+  ];
+  const cell = element(
+    isOpen === null ? "span" : "button",
+    "name",
+    element("span", "arrow", isOpen === null ? "" : isOpen ? "\u25BE" : "\u25B8"),
+    row.name,
+    element("span", "muted", remarks.filter(Boolean).join(" \xB7 "))
+  );
+  cell.style.paddingLeft = `${depth}em`;
+  cell.title = [row.path, row.type, ...row.shares.map((path) => `shares a weight with ${path}`)].join("\n");
+  if (isOpen !== null) {
+    cell.dataset.key = `row:${row.path}`;
+    cell.setAttribute("aria-expanded", String(isOpen));
+    cell.onclick = () => {
+      state.opened.set(row.path, !isOpen);
+      redraw();
+    };
+  }
+  return cell;
+}
+function restButton({ parent, depth, count }, state, redraw) {
+  const button = element("button", "rest", `show ${count} more`);
+  button.style.paddingLeft = `${depth + 1}em`;
+  button.onclick = () => {
+    state.listed.add(parent);
+    redraw();
+  };
+  return button;
+}
+
+// src/view.ts
+var AXES = ["batch", "seq"];
+var PHASES = ["forward", "backward", "optimizer"];
+
+// src/timeline.ts
+var HINT = "Point at the chart to read it. Time counts in allocations and frees.";
+function drawTimeline(view) {
+  const { live, phases, layers } = view.timeline;
+  const peak = Math.max(1, ...live.map(sum));
+  const chart = svg("svg", { viewBox: `0 0 ${live.length} 1`, preserveAspectRatio: "none", role: "img" });
+  chart.setAttribute("aria-label", `Memory through the step, peaking at ${formatSize(peak)}`);
+  for (let category = view.categories.length - 1; category >= 0; category--) {
+    const steps = live.map((bytes, index) => `V${1 - sum(bytes.slice(0, category + 1)) / peak}H${index + 1}`);
+    chart.append(svg("path", { d: `M0 1${steps.join("")}V1Z`, fill: view.categories[category].colour }));
+  }
+  const reading = element("div", "reading", HINT);
+  chart.onpointerleave = () => reading.replaceChildren(HINT);
+  chart.onpointermove = (event) => {
+    const box = chart.getBoundingClientRect();
+    const point = Math.floor((event.clientX - box.left) / box.width * live.length);
+    const index = Math.min(Math.max(point, 0), live.length - 1);
+    reading.replaceChildren([formatSize(sum(live[index])), PHASES[phases[index]], layers[index]].join(" \xB7 "));
+  };
+  return element("div", "timeline", element("div", "ceiling", formatSize(peak)), chart, phaseBands(phases), reading);
+}
+function phaseBands(phases) {
+  const bands = element("div", "phases");
+  let start = 0;
+  phases.forEach((phase, index) => {
+    if (phases[index + 1] === phase) return;
+    const length = index + 1 - start;
+    const band = element("span", "phase", length > phases.length / 16 ? PHASES[phase] : "");
+    band.style.width = percent(length, phases.length);
+    bands.append(band);
+    start = index + 1;
+  });
+  return bands;
+}
+
+// src/detail.ts
+function initialState() {
+  return { tab: "layers", measure: "highest", sort: "size", opened: /* @__PURE__ */ new Map(), listed: /* @__PURE__ */ new Set() };
+}
+function drawDetail(view, position, state, redraw) {
+  const change = (changes) => {
+    Object.assign(state, changes);
+    redraw();
+  };
+  const tabs = choice({ layers: "Layers", timeline: "Timeline", notes: "Notes" }, state.tab, (tab) => change({ tab }));
+  tabs.classList.add("memviz-tabs");
+  const toolbar = element("div", "toolbar", tabs);
+  if (state.tab === "timeline") return [toolbar, drawTimeline(view)];
+  if (state.tab === "notes") {
+    return [toolbar, element("ul", "notes", ...view.notes.map((text) => element("li", "note", text)))];
+  }
+  toolbar.append(
+    choice({ highest: "each at its highest", atPeak: "at the peak" }, state.measure, (measure) => change({ measure })),
+    choice({ size: "by size", order: "in order" }, state.sort, (sort) => change({ sort }))
+  );
+  return [toolbar, drawLayers(view, position, state, redraw)];
+}
+
+// src/summary.ts
+var FARTHEST_BUDGET = 4;
+function drawSummary(view, position, budget) {
+  const sizes = AXES.flatMap((name, axis) => position.sizes[axis] === null ? [] : `${name} ${position.sizes[axis]}`);
+  const isExact = position.state === "exact";
+  const bytes = isExact ? view.atPeak : scalePeak(view, position.ratios);
+  const peak = sum(bytes);
+  const basis = !isExact ? "approximate" : view.measured ? "measured" : "predicted";
+  const context = `${basis === "measured" ? "on" : "for"} ${[view.device, ...sizes].join(", ")}`;
+  const headline = position.state === "unanswered" ? element("div", "headline", element("strong", "peak", "No figure"), ` ${context}`) : element(
+    "div",
+    "headline",
+    element("strong", "peak", `Peak ${isExact ? "" : "\u2248 "}${formatSize(peak)}`),
+    isExact ? ` ${view.place}` : ""
+  );
+  const status = element("div", "status", element("span", "basis", basis), ` ${context} \xB7 `, verdict(peak, budget));
+  status.dataset.basis = basis;
+  const isMoved = !isExact || peak !== view.recordedPeak;
+  return [headline, status, totalBar(view, bytes, budget, isMoved), legend(view, bytes)];
+}
+function drawRemarks(view, message) {
+  return [
+    ...message ? [element("div", "warning", message)] : [],
+    ...view.warnings.map((text) => element("div", "warning", text)),
+    ...view.findings.map((text) => element("div", "finding", text))
+  ];
+}
+function verdict(peak, budget) {
+  return peak <= budget ? element("span", "fits", `within budget, ${formatSize(budget - peak)} spare`) : element("span", "over", `${formatSize(peak - budget)} over budget`);
+}
+function totalBar(view, bytes, budget, isMoved) {
+  const longest = Math.max(sum(bytes), view.recordedPeak);
+  const showsBudget = budget <= FARTHEST_BUDGET * longest;
+  const scale = Math.max(longest, showsBudget ? budget : 0);
+  const bar = stackedBar(bytes, view.categories, scale, isMoved ? view.recordedPeak : void 0);
+  if (showsBudget) {
+    const line = element("span", "budget");
+    line.style.left = percent(budget, scale);
+    line.title = `budget: ${formatSize(budget)}`;
+    bar.append(line);
+  }
+  return element("div", "total", bar);
+}
+function legend(view, bytes) {
+  const keys = view.categories.map(({ name, colour }, index) => {
+    const swatch = element("span", "swatch");
+    swatch.style.backgroundColor = colour;
+    return element("span", "key", swatch, name, element("span", "muted", formatSize(bytes[index])));
+  });
+  return element("div", "legend", ...keys);
+}
+
+// src/widget.ts
+function render({ model, el }) {
+  const root = element("div", model.get("part"));
+  const state = initialState();
+  el.append(root);
+  function draw() {
+    const [view, message] = [model.get("view"), model.get("message")];
+    const position = locate(view, AXES.map((axis) => model.get(axis)), message);
+    const focused = root.querySelector(":focus")?.dataset.key;
+    const scrolled = root.querySelector(".memviz-layers")?.scrollTop;
+    root.dataset.state = position.state;
+    if ("rows" in view) root.replaceChildren(...drawDetail(view, position, state, draw));
+    else if (model.get("part") === "remarks") root.replaceChildren(...drawRemarks(view, message.text));
+    else root.replaceChildren(...drawSummary(view, position, model.get("budget")));
+    if (scrolled) root.querySelector(".memviz-layers")?.scrollTo(0, scrolled);
+    if (focused) [...root.querySelectorAll("button")].find((button) => button.dataset.key === focused)?.focus();
+  }
+  const events = ["view", "batch", "seq", "budget", "message"].map((name) => `change:${name}`);
+  for (const event of events) model.on(event, draw);
+  draw();
+  return () => events.forEach((event) => model.off(event, draw));
+}
+var widget_default = { render };
+export {
+  widget_default as default
+};

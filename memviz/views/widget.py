@@ -1,0 +1,197 @@
+"""The widget: ipywidgets controls among charts that the browser draws."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+import anywidget
+import ipywidgets
+import traitlets
+
+from memviz.analysis.growth import Growth, measure_growth
+from memviz.errors import MemvizError, SizeRejectedError
+from memviz.record.units import format_size, parse_size
+from memviz.views.controls import SizeControl
+from memviz.views.kernel_turns import kernel_turn
+from memviz.views.model import detail_view, summary_view
+from memviz.views.subject import Subject
+
+_STATIC = Path(__file__).parent.parent / "static"
+_WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+
+
+class Answerer(Protocol):
+    """What the widget needs of a `Profile`."""
+
+    def what_if(self, **changes: Any) -> Self: ...
+    def _subject(self) -> Subject: ...
+    def _largest(self, name: str, budget: float | str | None) -> int: ...
+    def _nearest_accepted(self, name: str, rejected: int) -> tuple[int, bool]: ...
+
+
+P = TypeVar("P", bound=Answerer)
+
+
+class _Chart(anywidget.AnyWidget):  # type: ignore[misc]
+    _esm = (_STATIC / "widget.js").read_text("utf-8")
+    _css = (_STATIC / "widget.css").read_text("utf-8")
+    part = traitlets.Unicode().tag(sync=True)
+    view: Any = traitlets.Dict().tag(sync=True)
+    batch = traitlets.Int().tag(sync=True)
+    seq = traitlets.Int().tag(sync=True)
+    budget = traitlets.Int().tag(sync=True)
+    message: Any = traitlets.Dict().tag(sync=True)
+
+
+class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
+    """`profile` is the one on show, or `None` while the sliders are at a size that has no answer."""
+
+    def __init__(self, origin: P, budget: int) -> None:
+        self.profile: P | None = origin
+        self.budget = budget
+        self._origin, self._recorded = origin, origin._subject()
+        self._turn = kernel_turn()
+        self._is_adjusting = False
+        self._controls = {name: SizeControl(name, axis) for name, axis in self._recorded.axes.items()}
+        self._start = {
+            name: axis.size for name, axis in self._recorded.axes.items() if axis.size and not axis.problem
+        }
+        self._steady = origin.what_if()._subject().trace if self._start else self._recorded.trace
+        self._growth = {name: growth for name in self._start if (growth := self._measure_growth(name))}
+
+        sizes = {name: control.slider.value for name, control in self._controls.items()}
+        self._charts = [
+            _Chart(part=part, budget=budget, **sizes) for part in ("summary", "remarks", "detail")
+        ]
+        self._summary, self._remarks, self._detail = self._charts
+        self._budget_box = ipywidgets.Text(
+            format_size(budget),
+            description="budget",
+            continuous_update=False,
+            style={"description_width": "3.2em"},
+            layout={"width": "12em"},
+        )
+        self._budget_caption = ipywidgets.Label("this machine's free memory")
+        budget_row = ipywidgets.HBox([self._budget_box, self._budget_caption]).add_class("memviz-control")
+        super().__init__([self._summary, *self._controls.values(), budget_row, self._remarks, self._detail])
+        self.add_class("memviz")
+        self._connect()
+        self._show(origin)
+
+    @property
+    def sliders(self) -> dict[str, Any]:
+        return {name: control.slider for name, control in self._controls.items()}
+
+    def mimebundle(self) -> dict[str, Any]:
+        return {_WIDGET_MIME: self._repr_mimebundle_()[_WIDGET_MIME]}
+
+    def __repr__(self) -> str:
+        return f"<ProfileWidget of {self.profile!r}>"
+
+    def _connect(self) -> None:
+        self._budget_box.observe(self._answering(self._set_budget), "value")
+        for name in self._start:
+            control = self._controls[name]
+            control.slider.observe(self._answering(self._follow_slider, name), "value")
+            control.largest.on_click(self._answering(self._move_to_largest, name))
+            for chart in (self._summary, self._detail):
+                # Linked in the browser, so that previews never wait for the kernel.
+                ipywidgets.jsdlink((control.slider, "value"), (chart, name))
+
+    def _answering(self, action: Callable[..., None], *arguments: Any) -> Callable[[Any], None]:
+        def handle(event: Any) -> None:
+            if not self._is_adjusting:
+                with self._turn:
+                    try:
+                        action(*arguments)
+                    except MemvizError as error:
+                        self._say(str(error))
+
+        return handle
+
+    @contextlib.contextmanager
+    def _adjusting(self) -> Iterator[None]:
+        self._is_adjusting = True
+        try:
+            yield
+        finally:
+            self._is_adjusting = False
+
+    def _measure_growth(self, name: str) -> Growth | None:
+        size = self._start[name]
+        # Downwards first for lengths, since position tables forbid going up.
+        for other in (2 * size,) if name == "batch" else (size // 2, 2 * size, size + 4):
+            with contextlib.suppress(MemvizError):
+                trace = self._origin.what_if(**{name: other})._subject().trace
+                return measure_growth(self._steady, trace, other / size)
+        return None
+
+    def _sizes(self) -> dict[str, int]:
+        return {name: self._controls[name].slider.value for name in self._start}
+
+    def _predict(self) -> P:
+        sizes = self._sizes()
+        return self._origin if sizes == self._start else self._origin.what_if(**sizes)
+
+    def _follow_slider(self, name: str) -> None:
+        for other, control in self._controls.items():
+            if other != name:
+                control.say_fit("")
+        self.profile = None
+        try:
+            self._show(self._predict())
+        except SizeRejectedError as error:
+            self._retreat(name)
+            self._say(str(error).removesuffix(" Ask about a size that it can."))
+
+    def _retreat(self, name: str) -> None:
+        """Move a slider to the nearest size that the model takes, and end it there if that is the model's limit."""
+        control, sizes = self._controls[name], self._sizes()
+        rejected = sizes[name]
+        size, is_limit = self._origin.what_if(**(sizes | {name: self._start[name]}))._nearest_accepted(
+            name, rejected
+        )
+        with self._adjusting():
+            control.slider.value = size
+            if is_limit:
+                control.bound(**{"highest" if size < rejected else "lowest": size})
+        self._show(self._predict())
+
+    def _set_budget(self) -> None:
+        self.budget = self._summary.budget = parse_size(self._budget_box.value)
+        self._budget_caption.value = ""
+        self._say("")
+        for name in self._start:
+            self._controls[name].say_fit("")
+        for name in self._start:
+            self._find_largest(name)
+
+    def _find_largest(self, name: str) -> int:
+        control = self._controls[name]
+        control.say_fit("searching…")
+        try:
+            size = self._predict()._largest(name, self.budget)
+        finally:
+            control.say_fit("")
+        control.say_fit(f"fits up to {size}" if size else "no size fits")
+        return size
+
+    def _move_to_largest(self, name: str) -> None:
+        if size := self._find_largest(name):
+            self._controls[name].move_to(size)
+
+    def _show(self, profile: P) -> None:
+        self.profile = profile
+        subject = self._recorded if profile is self._origin else profile._subject()
+        steady = self._steady if profile is self._origin else subject.trace
+        self._summary.view = self._remarks.view = summary_view(
+            subject, steady, self._recorded.trace, self._growth
+        )
+        self._detail.view = detail_view(subject, self._recorded, self._growth)
+        self._say("")
+
+    def _say(self, text: str) -> None:
+        sizes = [control.slider.value for control in self._controls.values()]
+        for chart in self._charts:
+            chart.message = {"text": text, "unanswered": None if self.profile else sizes}
