@@ -63,6 +63,8 @@ class EventReader:
                 self._read_allocation(event.extra_fields, inside)
                 continue
             name = event.name
+            if self.reads_operands and inside is None and name.startswith("aten::"):
+                self._use_operands(event.extra_fields.inputs)
             if name.startswith(MARK_PREFIX):
                 self._catch_up(int(name[len(MARK_PREFIX) :]))
             elif inside is None and _is_kernel(name):
@@ -89,8 +91,6 @@ class EventReader:
 
     def _read_kernel(self, name: str, event: Any) -> None:
         self.operators += 1
-        if self.reads_operands:
-            self._use_operands(event.extra_fields.inputs)
         key = kernel_key(name, self._tracker)
         inside: list[tuple[int, int]] = []
         self._read(event.children, inside)

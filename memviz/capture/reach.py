@@ -18,6 +18,8 @@ from memviz.capture.variables import CACHED_FUNCTION, Variable, attributes_of, d
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 
+_READERS_OF_DATASETS = (torch.utils.data.DataLoader, torch.utils.data.Sampler)
+
 
 @dataclass
 class Holdings:
@@ -56,7 +58,8 @@ class Reach:
         self.sizes: list[tuple[str, Variable]] = []
         """Variables that the user's code names and that hold an integer or a list."""
         self.generators: list[tuple[str, Variable]] = []
-        self.classes: list[type] = []
+        self.datasets: list[Any] = []
+        """What loaders draw from, unless the step also reaches it some other way."""
 
         self._words: set[str] = set()
         self._user_modules: list[tuple[str, ModuleType]] = []
@@ -74,6 +77,7 @@ class Reach:
                 self._visit(*self._queue.popleft())
             self._follow_module_attributes()
         self.sizes = [(label, variable) for label, variable in self.sizes if variable.key in self._words]
+        self.datasets = [dataset for dataset in self.datasets if id(dataset) not in self._seen]
         self._seen.clear()
 
     def _follow(self, label: str, variable: Variable, value: Any) -> None:
@@ -164,12 +168,14 @@ class Reach:
         elif issubclass(cls, torch.optim.Optimizer):
             self.holdings.optimizers.append((label, instance))
         for name, value in attributes_of(instance).items():
-            self._follow(f"{label or cls.__name__}.{name}", Variable(instance, name), value)
+            if name in ("dataset", "data_source") and issubclass(cls, _READERS_OF_DATASETS):
+                self.datasets.append(value)
+            else:
+                self._follow(f"{label or cls.__name__}.{name}", Variable(instance, name), value)
 
     def _visit_class(self, cls: type) -> None:
         if not boundaries.is_user_class(cls):
             return
-        self.classes.append(cls)
         self._queue += [(base.__name__, base) for base in cls.__bases__]
         for name, member in vars(cls).items():
             if isinstance(member, (FunctionType, staticmethod, classmethod, property)):

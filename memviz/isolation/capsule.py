@@ -35,7 +35,7 @@ class Capsule:
         world = World(values, reach.holdings, [variable for _, variable in reach.sizes])
         self._snapshot = Snapshot(
             (world, [root.get() for root in self._roots]),
-            shared=(MISSING, *self._namespaces, *(root.owner for root in self._roots)),
+            shared=(MISSING, *reach.datasets, *self._namespaces, *(root.owner for root in self._roots)),
             defer=self.feeds.defer,
         )
         self.loose_tensors = [

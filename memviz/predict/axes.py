@@ -19,6 +19,7 @@ NOUNS = {"batch": "batch size", "seq": "sequence length"}
 _SHORTEST_TIME_LOOP = 3
 _MOST_PROBES = 40
 _MOST_DROP_TESTS = 6
+_MOST_LABELS = 6
 _STEEPEST_GROWTH = 1.25
 """How much faster than the batch a tensor may grow before the dimension looks like a length."""
 _DIMENSION = re.compile(r"(.+):(-?\d+)")
@@ -35,7 +36,12 @@ class Axis:
 
     @property
     def moves(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(knob.label for knob in self.knobs))
+        """The knobs' labels, with one for all the copies of a setting and one for all the items of a list."""
+        labels: dict[str, str] = {}
+        for knob in self.knobs:
+            label = re.sub(r"\[\d+\]", "[…]", knob.label) if len(self.knobs) > _MOST_LABELS else knob.label
+            labels.setdefault(label.rpartition(".")[2] if knob.address[0] is Kind.INTEGER else label, label)
+        return tuple(labels.values())
 
     def turns(self, target: int) -> list[Turn]:
         return [
@@ -273,8 +279,7 @@ class AxisFinder:
                 continue
             if _bytes_made(probe.traces[0]) != _bytes_made(full.traces[0]):
                 warning = f"{knob.label} also equals the {NOUNS[axis.name]}, and is kept fixed."
-                rest = replace(rest, warnings=(*rest.warnings, warning))
-            axis, full = rest, probe
+                axis, full = replace(rest, warnings=(*rest.warnings, warning)), probe
         return axis
 
     def _refusal(self, name: str, given: str | None) -> str:
