@@ -54,7 +54,9 @@ def notebook_peak(setup, cell, *, rounds=2):
 
 def _dataset_bytes(namespace):
     datasets = [
-        getattr(value, "_dataset", None) if hasattr(value, "_dataset_kind") and not isinstance(value, DataLoader) else value.dataset
+        getattr(value, "_dataset", None)
+        if hasattr(value, "_dataset_kind") and not isinstance(value, DataLoader)
+        else value.dataset
         for value in namespace.values()
         if isinstance(value, DataLoader) or type(value).__name__.endswith("DataLoaderIter")
     ]

@@ -94,6 +94,9 @@ class EventReader:
         key = kernel_key(name, self._tracker)
         inside: list[tuple[int, int]] = []
         self._read(event.children, inside)
+        if self.reads_operands and "index" in name:  # The profiler omits lists of optional tensors.
+            for child in event.children:
+                self._use_operands(child.extra_fields.inputs if child.tag == internals.OPERATOR_EVENT else [])
         self._kernels[key].append(_with_scratch(inside) if len(inside) > 1 else ())
 
     def _use_operands(self, operands: list[Any]) -> None:
@@ -126,6 +129,8 @@ def _is_kernel(name: str) -> bool:
         return False
     overloads = [getattr(packet, overload) for overload in packet.overloads()]
     return any(
-        internals.is_dispatched(op) and not internals.is_composite(op) and torch.Tag.generated not in op.tags
+        internals.is_dispatched(op)
+        and not internals.is_composite(op)
+        and not any(argument.is_out for argument in internals.schema_of(op).arguments)
         for op in overloads
     )

@@ -42,8 +42,8 @@ class Inventory:
         self._trains: dict[Hashable, set[Hashable]] = {}
         self._warning_if_used: list[tuple[Hashable, str]] = []
         self._watches: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self.loose_tensors: dict[Hashable, str] = {}
-        """The name of each earlier tensor that belongs to no model or optimizer, by holder."""
+        self._loose_holders: dict[int, set[Hashable]] = {}
+        """The earlier tensors that belong to no model or optimizer, by the address that they share."""
 
     def take_stock(self, holdings: Holdings) -> None:
         children = {id(child) for _, module in holdings.modules for child in module.children()}
@@ -68,7 +68,8 @@ class Inventory:
         claimed = {id(tensor) for tensor, *_ in claims}
         for holder, label, tensor in loose:
             if id(tensor) not in claimed:
-                self.loose_tensors[holder] = label
+                for storage in storages_of(tensor):
+                    self._loose_holders.setdefault(storage.data_ptr(), set()).add(holder)
                 claims.append((tensor, Category.INPUTS, self._variable_row(label, tensor), holder))
         self._inherit(claims)
 
@@ -76,7 +77,7 @@ class Inventory:
     def needs_operands(self) -> bool:
         """Whether only the operators' operands can tell which holders the step uses."""
         models = {holder for tensor, _, _, holder in self._model_claims()}
-        return bool(self.loose_tensors or self._leaves or len(models) > 1)
+        return bool(self._loose_holders or self._leaves or len(models) > 1)
 
     def use_module(self, module: nn.Module, parent: int, find_name: Callable[[Any], str | None]) -> int:
         """Return the row of a module that is about to run."""
@@ -125,6 +126,9 @@ class Inventory:
     def close(self) -> set[int]:
         """Stop watching, settle which holders are in use, and return the rows of their modules."""
         self._watches.clear()
+        for sharers in self._loose_holders.values():
+            if sharers & self.used:
+                self.used |= sharers
         for optimizer, trained in self._trains.items():
             if optimizer in self.used:
                 self.used |= trained

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from memviz.capture.tensors import shape_of, tensors_in
 from memviz.record.trace import Shape
@@ -66,9 +67,15 @@ class Progress:
             if inputs:
                 is_integer = not inputs[0].is_floating_point()
                 shapes = tuple(tuple(tensor.shape) for tensor in inputs)
+                if args and isinstance(args[0], PackedSequence):
+                    shapes = (_padded_shape(args[0]), *shapes[1:])
                 self.calls.append(
                     ModelCall(path, shapes, is_integer, torch.is_grad_enabled(), self.backward_passes)
                 )
+
+
+def _padded_shape(packed: PackedSequence) -> Shape:
+    return (packed.batch_sizes.tolist()[0], len(packed.batch_sizes), *packed.data.shape[1:])
 
 
 def _inputs_first(kwargs: dict[str, Any]) -> list[Any]:

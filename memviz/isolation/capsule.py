@@ -42,6 +42,8 @@ class Capsule:
             (number, label, spec)
             for number, label, tensor in reach.holdings.loose_tensors()
             if isinstance(spec := self._snapshot.spec_of.get(id(tensor)), TensorSpec)
+            # With no model in reach, these are the weights.
+            and (reach.holdings.modules or not tensor.requires_grad)
         ]
 
     @contextlib.contextmanager

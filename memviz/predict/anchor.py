@@ -12,7 +12,9 @@ TIME_LOOP = -1
 
 
 class Anchor(NamedTuple):
-    """The largest first input of the first model that trains. Evaluation and sampling stay out of it."""
+    """The input that opens a step of the first model that trains, at its largest.
+
+    Evaluation and sampling stay out of it."""
 
     layer: str
     shape: Shape
@@ -34,6 +36,7 @@ def find_anchor(calls: Sequence[ModelCall]) -> Anchor | None:
         return None
     first = calls[0]
     of_model = [call for call in calls if call.layer == first.layer]
-    largest = max(of_model, key=lambda call: math.prod(call.shapes[0]))
+    openers = {call.backward_passes: call for call in reversed(of_model)}
+    largest = max(reversed(openers.values()), key=lambda call: math.prod(call.shapes[0]))
     repeats = sum(call.backward_passes == first.backward_passes for call in of_model)
     return Anchor(first.layer, largest.shapes[0], largest.is_integer, repeats)

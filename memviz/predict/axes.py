@@ -90,7 +90,9 @@ class AxisFinder:
 
     def _candidates(self, name: str, guess: _Guess, taken: Plan) -> Candidates:
         dim = 0 if guess.dim is None else guess.dim
-        return Candidates(name, guess.size, dim, self._integers, self._baseline.sources, taken)
+        shape = self._anchor.shape if self._anchor else ()
+        flat_size = shape[0] * shape[1] if len(shape) > 1 else None
+        return Candidates(name, guess.size, dim, self._integers, self._baseline.sources, taken, flat_size)
 
     def _inferred_plans(self, name: str, other: Axis | None, taken: Plan) -> Iterator[tuple[Plan, _Guess]]:
         guesses = list(
@@ -114,6 +116,9 @@ class AxisFinder:
         if self._anchor is None:
             yield from (_Guess(size, None) for size in named)
             yield from (_Guess(size, None) for size in self._leading_sizes(Kind.BATCH))
+            yield from (
+                _Guess(size, None) for size in self._leading_sizes(Kind.EARLIER, Kind.NEW) if size > 1
+            )
             return
         shape = self._anchor.shape
         dims = [0, 1] if len(shape) > 2 or (len(shape) == 2 and self._anchor.is_integer) else [0]
@@ -270,7 +275,8 @@ class AxisFinder:
         """Leave out earlier tensors that only happen to have the size, such as a memory bank."""
         axis, target, full = accepted
         suspects = [knob for knob in axis.knobs if knob.address[0] is Kind.EARLIER and knob.size > 1]
-        for knob in suspects[:_MOST_DROP_TESTS]:
+        # A tensor that stays too long does no harm, so only a probe that grows can show that it is needed.
+        for knob in suspects[:_MOST_DROP_TESTS] if target > axis.size else ():
             rest = replace(axis, knobs=tuple(each for each in axis.knobs if each != knob))
             if not rest.knobs or knob.dim < 0:
                 continue
@@ -283,7 +289,9 @@ class AxisFinder:
         return axis
 
     def _refusal(self, name: str, given: str | None) -> str:
-        evidence = f" ({self._failure})" if self._failure else ""
+        # A model without a sequence fails every probe for one, which is not worth explaining.
+        is_expected = given or name == "batch" or self._is_surely_a_sequence()
+        evidence = f" ({self._failure})" if self._failure and is_expected else ""
         if given:
             return (
                 f"Changing {given} does not change the step's {NOUNS[name]}{evidence}. "

@@ -141,6 +141,8 @@ class Estimator:
         measured = self._recorded_peak
         if measured is None or not baseline.traces:
             return None
+        if baseline.optimizers < self._script.optimizers:
+            return "On shapes the step skips an optimizer step that it really took, so predictions may be too low."
         predicted = max(trace.peak_bytes for trace in baseline.traces[: self._recorded_rounds])
         if abs(predicted - measured) <= max(_TOLERANCE * measured, _SMALLEST_DISAGREEMENT):
             return None

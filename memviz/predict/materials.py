@@ -15,6 +15,8 @@ from memviz.predict.ghosts import Layout, Memory, tensor_on
 from memviz.predict.knobs import VALUES, Address, Kind, Setting, Source, Turn
 
 _MOST_STRETCHED = 2**22
+_SLICE_OF_A_DATASET = 4
+"""A view of less than this fraction of its storage keeps that storage's size when it is resized."""
 
 
 class Materials:
@@ -40,7 +42,11 @@ class Materials:
         layout = Layout(spec.shape, spec.stride, spec.dtype, spec.storage.size)
         tensor = tensor_on(storages[spec.storage], layout, spec.offset)
         if source is not None:
-            tensor = self._resize(tensor, *source)
+            resized = self._resize(tensor, *source)
+            is_slice = spec.storage.is_torchs and tensor.nbytes * _SLICE_OF_A_DATASET < spec.storage.size
+            tensor = (
+                self._within(resized, spec.storage.size) if is_slice and resized is not tensor else resized
+            )
         if spec.cls is not torch.Tensor or (spec.requires_grad and not spec.has_graph):
             tensor = internals.as_subclass(spec.cls, tensor, spec.requires_grad and not spec.has_graph)
         if spec.has_graph:
@@ -48,9 +54,22 @@ class Materials:
                 tensor = _EarlierGraph.apply(tensor, torch.empty(0, device="cpu", requires_grad=True))
         return tensor
 
+    def duplicate(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._within(tensor, 0)
+
+    def _within(self, tensor: torch.Tensor, storage_bytes: int) -> torch.Tensor:
+        """Return a copy on a storage of at least the given size."""
+        layout = Layout.dense(tensor.shape, tensor.dtype)
+        layout = layout._replace(storage_bytes=max(layout.storage_bytes, storage_bytes))
+        if not self._memory.knows(tensor):
+            return self._memory.ghost(layout, counted=False)
+        block = torch.empty(layout.storage_bytes, dtype=torch.uint8, device="cpu")
+        self._memory.adopt(block, counted=False)
+        return tensor_on(block.untyped_storage(), layout).copy_(tensor)
+
     def resize_new(self, tensor: torch.Tensor, frame: FrameType) -> torch.Tensor:
         user_frame = next(user_frames(frame), None)
-        if user_frame is None or not tensor.dim():
+        if user_frame is None or not tensor.dim() or _is_building_a_model(frame):
             return tensor
         code = user_frame.f_code
         key: Hashable = (code.co_filename, code.co_firstlineno, user_frame.f_lasti, tensor.dim())
@@ -109,6 +128,14 @@ class Materials:
             stretched = tensor.index_select(dim, positions * old // size)
         self._memory.adopt(stretched, counted=False)
         return stretched
+
+
+def _is_building_a_model(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+            return True
+        frame = frame.f_back
+    return False
 
 
 class _EarlierGraph(torch.autograd.Function):

@@ -29,6 +29,8 @@ class Operator:
             (position, argument.name)
             for position, argument in enumerate(schema.arguments)
             if argument.alias_info and argument.alias_info.is_write
+            # A gradient scaler must find no overflow, or it would skip the optimizer's step.
+            and argument.name != "found_inf"
         ]
         aliases_input = any(each.alias_info for each in schema.returns) and not self.written
         self.is_lift = name in ("lift_fresh", "lift_fresh_copy")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from memviz.capture.boundaries import MOST_ITEMS
 from memviz.capture.reach import Reach
 from memviz.predict.knobs import VALUES, Kind, Knob, Source
 from memviz.predict.step import Program
@@ -32,6 +33,8 @@ def integer_knobs(program: Program, reach: Reach) -> list[Knob]:
             continue  # Left by an earlier run of the cell, which sets it again.
         if isinstance(value, list):
             knobs.append(Knob((Kind.LIST, number), f"len({label})", len(value)))
+            if value and len(value) <= MOST_ITEMS and all(type(item) is int for item in value):
+                knobs.append(Knob((Kind.LIST, number), f"the values of {label}", max(value), VALUES))
         else:
             knobs.append(Knob((Kind.INTEGER, number), label, value))
     for number, (name, value, line) in enumerate(program.literals):
@@ -57,15 +60,19 @@ class Candidates:
     integers: Sequence[Knob]
     sources: Sequence[Source]
     taken: Sequence[Knob] = ()
+    flat_size: int | None = None
+    """Batch times length, which flattened targets have."""
 
     def likely_plans(self, named: Plan | None = None) -> Iterator[Plan]:
         if named is None:
             named = tuple(knob for knob in self._integers() if is_named_for(self.axis, knob))
         older, new = self._tensors(Kind.EARLIER, Kind.BATCH), self._tensors(Kind.NEW)
+        older = (*older, *self._listed_lengths())
         yield (*named, *older)
         yield named
         yield (*named, *older, *new)
         yield (*named, *older, *self._other_loaders(older))
+        yield (*named, *older, *self._flattened())
         for pick in ("last", "all"):  # Batch equal to length, or both sides of a square mask.
             older, new = (
                 self._tensors(Kind.EARLIER, Kind.BATCH, pick=pick),
@@ -99,7 +106,26 @@ class Candidates:
 
     def _integers(self) -> list[Knob]:
         taken = {knob.address for knob in self.taken}
-        return [knob for knob in self.integers if self._fits(knob.size) and knob.address not in taken]
+        return [
+            knob
+            for knob in self.integers
+            if self._fits(knob.size) and knob.address not in taken and knob.dim != VALUES
+        ]
+
+    def _listed_lengths(self) -> Plan:
+        taken = {knob.address for knob in self.taken}
+        return tuple(
+            each
+            for each in self.integers
+            if each.dim == VALUES and each.address in taken and self._fits(each.size)
+        )
+
+    def _flattened(self) -> Plan:
+        return tuple(
+            Knob(source.address, f"{source.label}:0", source.shape[0])
+            for source in self.sources
+            if source.shape[:1] == (self.flat_size,) and not self._fits(source.shape[0])
+        )
 
     def _tensors(self, *kinds: Kind, pick: str = "likeliest") -> Plan:
         return tuple(

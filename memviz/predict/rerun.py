@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memviz.capture.progress import ModelCall, Progress
+from memviz.capture.reach import Holdings
 from memviz.capture.tracker import Tracker
 from memviz.capture.user_code import is_user_file
 from memviz.errors import MemvizError, TooLargeError, summarize
@@ -20,7 +21,7 @@ from memviz.isolation.snapshot import Deferred
 from memviz.isolation.tensor_specs import StorageSpec
 from memviz.predict import guards
 from memviz.predict.ghosts import Memory
-from memviz.predict.knobs import Address, Kind, Setting, Source
+from memviz.predict.knobs import VALUES, Address, Kind, Setting, Source, Turn
 from memviz.predict.materials import Materials
 from memviz.predict.replay import Replay
 from memviz.predict.scratch import Scratch
@@ -66,6 +67,8 @@ class Outcome:
     shapes: dict[str, Shape] = field(default_factory=dict)
     """Of the tensors that the cell assigns to variables."""
     was_cut: bool = False
+    optimizers: int = 0
+    """How many took a step."""
 
 
 class _Steady(BaseException):
@@ -161,10 +164,8 @@ class _Run:
         for number, variable in enumerate(world.sizes):
             if setting.of((Kind.INTEGER, number)):
                 variable.set(setting.integer((Kind.INTEGER, number), variable.get()))
-            elif setting.of((Kind.LIST, number)):
-                items = variable.get()
-                size = setting.integer((Kind.LIST, number), len(items))
-                items[:] = [items[index * len(items) // size] for index in range(size)]
+            for turn in setting.of((Kind.LIST, number)):
+                self._turn_list(variable.get(), turn, world.holdings)
         world.sizes.clear()
         if self._script.program.code is None:
             keywords = world.values["keywords"]
@@ -173,6 +174,20 @@ class _Run:
             )
         literals = self._script.program.literals
         return [setting.integer((Kind.LITERAL, number), each.value) for number, each in enumerate(literals)]
+
+    def _turn_list(self, items: list[Any], turn: Turn, holdings: Holdings) -> None:
+        if turn.knob.dim == VALUES:
+            longest = max(items)
+            items[:] = [max(1, round(item * turn.apply(longest) / longest)) for item in items]
+            return
+        size = turn.apply(len(items))
+        items[:] = [items[index * len(items) // size] for index in range(size)]
+        labels = {id(tensor): label for label, tensor in holdings.tensors}
+        for index in reversed(range(1, size)):
+            if items[index] is items[index - 1] and id(items[index]) in labels:  # Each example takes memory.
+                self._tracker.inventory.used.add(("tensor", len(holdings.tensors)))
+                holdings.tensors.append((labels[id(items[index])], self._materials.duplicate(items[index])))
+                items[index] = holdings.tensors[-1][1]
 
     def _take_stock(self, world: World) -> None:
         inventory = self._tracker.inventory
@@ -204,6 +219,7 @@ class _Run:
     def _keep_first_round(self, world: World) -> None:
         outcome, program = self.outcome, self._script.program
         outcome.calls, outcome.sequence_batch = tuple(self._progress.calls), self._progress.sequence_batch
+        outcome.optimizers = len(self._progress.steps)
         outcome.sources = tuple(self._materials.sources.values())
         for name in program.assigned:
             value = (world.values or program.namespace).get(name)
