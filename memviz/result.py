@@ -16,7 +16,7 @@ from memviz.predict.axes import NOUNS
 from memviz.predict.estimator import LARGEST_SIZE, Estimator
 from memviz.record.trace import Trace
 from memviz.record.units import format_size, parse_size
-from memviz.views.subject import AxisInfo, Subject
+from memviz.views.subject import AxisInfo, Subject, notes_of
 from memviz.views.text import text_report
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Profile:
     @property
     def notes(self) -> list[str]:
         """The assumptions and estimates behind the figures."""
-        return list(self._trace.notes)
+        return notes_of(self._trace)
 
     @property
     def warnings(self) -> list[str]:

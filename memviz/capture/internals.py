@@ -90,6 +90,19 @@ def sequence_number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def keeps_saved_tensors(node: Any, most_nodes: int = 50) -> bool:
+    """Whether the first nodes of a graph still hold tensors for a backward pass."""
+    nodes = [node]
+    for each in nodes:
+        for name in dir(each):
+            if name.startswith("_raw_saved_") and isinstance(
+                getattr(getattr(each, name), "data", None), torch.Tensor
+            ):
+                return True
+        nodes += [child for child, _ in each.next_functions if child is not None][: most_nodes - len(nodes)]
+    return False
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -28,7 +28,8 @@ class Operator:
         self.written = [
             (position, argument.name)
             for position, argument in enumerate(schema.arguments)
-            if argument.alias_info and argument.alias_info.is_write
+            if argument.alias_info
+            and argument.alias_info.is_write
             # A gradient scaler must find no overflow, or it would skip the optimizer's step.
             and argument.name != "found_inf"
         ]

@@ -6,7 +6,7 @@ from typing import Any
 from memviz.analysis.growth import Growth, describe_growth, peak_candidates, powers_of
 from memviz.analysis.tables import sample_ticks
 from memviz.record.trace import CATEGORY_NAMES, NO_LAYER, Trace
-from memviz.views.subject import COLOURS, Subject
+from memviz.views.subject import COLOURS, Subject, notes_of
 
 _ROWS_AT_FIRST = 12
 _TIMELINE_POINTS = 500
@@ -36,7 +36,7 @@ def detail_view(subject: Subject, recorded: Subject, growth: Mapping[str, Growth
         **_common(subject),
         "rows": _rows(subject, recorded, growth),
         "timeline": _timeline(subject.trace),
-        "notes": list(subject.trace.notes),
+        "notes": notes_of(subject.trace),
     }
 
 

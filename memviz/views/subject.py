@@ -9,6 +9,8 @@ from memviz.analysis.tree import Tree, build_tree
 from memviz.record.trace import NO_LAYER, PHASE_NAMES, Shape, Trace
 from memviz.record.units import format_size
 
+_MOST_TIES_NOTED = 4
+
 COLOURS = ("#0072B2", "#56B4E9", "#009E73", "#CC79A7", "#F0E442", "#E69F00", "#D55E00")
 """One for each category, from Okabe and Ito's colour-blind-safe palette."""
 
@@ -58,6 +60,15 @@ class Subject:
         """Return a row's output shape. A list of blocks is never called, so it shows its last block's."""
         shown = self.tree.children[row][-1] if self.tree.repeats(row) else row
         return format_shape(self.tree.layers[row].output_shape or self.tree.layers[shown].output_shape)
+
+
+def notes_of(trace: Trace) -> list[str]:
+    tied: dict[frozenset[str], str] = {}
+    for layer in trace.layers:
+        for other in layer.shares:
+            tied.setdefault(frozenset((layer.path, other)), f"{layer.path} and {other} share a weight")
+    notes = [f"{pair}, which is counted once, under the first." for pair in tied.values()]
+    return [*trace.notes, *notes[:_MOST_TIES_NOTED]]
 
 
 def format_shape(shape: Shape | None) -> str:

@@ -2,7 +2,7 @@
 
 from memviz.record.trace import CATEGORY_NAMES
 from memviz.record.units import format_size
-from memviz.views.subject import Subject
+from memviz.views.subject import Subject, notes_of
 
 _MOST_ROWS = 14
 _BAR_WIDTH = 20
@@ -24,7 +24,7 @@ def text_report(subject: Subject) -> str:
             for name, axis in subject.axes.items()
             if axis.moves and trace.measured
         ),
-        *(f"Note: {text}" for text in trace.notes),
+        *(f"Note: {text}" for text in notes_of(trace)),
     ]
     return "\n".join(map(_printable, lines))
 

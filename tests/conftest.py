@@ -1,0 +1,22 @@
+import os
+
+import pytest
+from hypothesis import settings
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Quiets the profiler behind `truth`.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"colors": "nocolor"}})
+    shell = InteractiveShell.instance(config=config)
+    shell.run_cell("%load_ext memviz").raise_error()
+    yield shell
+    shell.restore_sys_module_state()
+    InteractiveShell.clear_instance()

@@ -1,0 +1,137 @@
+import pytest
+
+import memviz
+from tests import idioms
+from tests.idioms import DECODER, IDIOMS, LM_STEP, OPTIMIZER, ROW_STEP, TOKENS, UPDATE, WIDE, Idiom
+from tests.notebooks import IMPORTS, Notebook
+from tests.truth import notebook_peak
+
+
+def profile(idiom, **options):
+    setup, cell = idiom.at(idiom.recorded)
+    return Notebook(setup).profile(cell, **options)
+
+
+def true_peak(idiom, sizes, **options):
+    setup, cell = idiom.at(sizes)
+    return notebook_peak(IMPORTS + setup, cell, **options)
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_a_cell_is_measured_and_predicted_with_no_options(name):
+    idiom = IDIOMS[name]
+    measured = profile(idiom)
+    predicted = measured.what_if(**idiom.changes)
+
+    assert (measured.batch, measured.seq) == (*idiom.recorded, None)[:2]
+    assert measured.peak_bytes == pytest.approx(true_peak(idiom, idiom.recorded, rounds=1), rel=0.01)
+    # bfloat16 matrix products take scratch space on some processors.
+    tolerance = 0.1 if "Conv2d" in idiom.setup or "autocast" in idiom.cell else 0.02
+    assert predicted.peak_bytes == pytest.approx(true_peak(idiom, idiom.target), rel=tolerance)
+    assert predicted.warnings == []
+
+
+@pytest.mark.parametrize("name", ["earlier tensors", "padding collate", "iterator in an attribute", "ctc"])
+def test_a_dry_run_finds_the_same_axes(name):
+    idiom = IDIOMS[name]
+    predicted = profile(idiom, dry=True).what_if(**idiom.changes)
+    assert predicted.peak_bytes == pytest.approx(true_peak(idiom, idiom.target), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "seq"),
+    [
+        ("earlier tensors", "ids:0", "ids:-1"),
+        ("earlier tensors", "ids:0,labels:0", None),
+        ("literals", "ids:0", "ids:1"),
+        ("sizes with odd names", "rows", "cols"),
+        ("trainer object", None, "trainer.context"),
+        ("nested settings", "settings.data.batch_size", "settings['data']['seq_len']"),
+        ("padding collate", "ids:0", "ids:1"),
+    ],
+)
+def test_axes_can_be_named(name, batch, seq):
+    idiom = IDIOMS[name]
+    given = {axis: option for axis, option in (("batch", batch), ("seq", seq)) if option}
+    predicted = profile(idiom, **given).what_if(**idiom.changes)
+    assert predicted.peak_bytes == pytest.approx(true_peak(idiom, idiom.target), rel=0.02)
+
+
+def test_an_images_height_is_no_sequence_unless_it_is_named_as_one():
+    idiom = Idiom(idioms.CONVOLUTIONAL + "x = torch.randn($b, 3, $s, 20)", "loss = net(x).sum()" + UPDATE)
+    with pytest.raises(memviz.MemvizError, match="--seq NAME"):
+        profile(idiom).what_if(seq=64)
+    predicted = profile(idiom, seq="x:2").what_if(**idiom.changes)
+    assert predicted.peak_bytes == pytest.approx(true_peak(idiom, idiom.target), rel=0.1)
+
+
+def test_the_report_says_what_each_slider_moves():
+    report = str(profile(IDIOMS["carried state"]))
+    assert "batch moves x:0, state:1" in report
+    assert "seq moves x:1" in report
+
+
+def test_a_length_past_the_position_table_is_refused_with_the_layer():
+    measured = profile(IDIOMS["earlier tensors"])
+    with pytest.raises(memviz.MemvizError, match=r"sequence length 129: it fails in net\.places .*128 rows"):
+        measured.what_if(seq=129)
+    assert measured.max_seq("1TiB") == 128
+
+
+def test_a_fixed_flatten_bounds_the_length_on_both_sides():
+    setup = "net = nn.Sequential(nn.Conv1d(4, 8, 1), nn.MaxPool1d(10), nn.Flatten(), nn.Linear(40, 2))\n"
+    measured = Notebook(setup + OPTIMIZER + "x = torch.randn(6, 4, 52)").profile(
+        "loss = net(x).sum()" + UPDATE
+    )
+    assert measured.max_seq("1GiB") == 59
+    with pytest.raises(memviz.MemvizError, match=r"fails in net\.3"):
+        measured.what_if(seq=49)
+
+
+def test_a_cell_that_crops_its_input_gets_no_number_past_the_crop():
+    measured = profile(Idiom(DECODER + TOKENS, "loss = lm_loss(ids[:, :50], labels[:, :50])" + UPDATE))
+    with pytest.raises(memviz.MemvizError, match=r"still gets an input of shape \(12, 50\)"):
+        measured.what_if(seq=60)
+
+
+def test_a_memory_bank_with_as_many_rows_as_the_batch_stays_fixed():
+    setup = WIDE + "x, bank = torch.randn($b, 6), torch.randn(300, 5)"
+    idiom = Idiom(setup, "loss = (net(x) @ bank.T).logsumexp(1).mean()" + UPDATE, (300,), (900,))
+    predicted = profile(idiom).what_if(batch=900)
+    assert predicted.peak_bytes == pytest.approx(true_peak(idiom, (900,)), rel=0.02)
+    assert predicted.warnings == ["bank:0 also equals the batch size, and is kept fixed."]
+
+
+def test_a_training_input_that_does_not_move_is_warned_of():
+    notebook = Notebook(WIDE + "x, extra = torch.randn(8, 6), torch.randn(50, 6)")
+    predicted = notebook.profile("loss = net(x).sum() + net(extra).sum()" + UPDATE).what_if(batch=20)
+    assert predicted.warnings == ["The input of shape (50, 6) to net does not move with the batch size."]
+
+
+def test_a_size_that_nothing_sets_turns_the_axis_off():
+    notebook = Notebook(WIDE + "row, y = torch.randn(6), torch.zeros(3).long()")
+    measured = notebook.profile("x = torch.stack([row, row, row])\n" + ROW_STEP)
+    assert measured.batch is None
+    with pytest.raises(memviz.MemvizError, match="--batch NAME or --batch x:0"):
+        measured.what_if(batch=8)
+    assert not measured.what_if().measured
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("ids:2", "no dimension 2"),
+        ("unused", "does not change the step's batch size"),
+        ("loss", "is not an integer"),
+    ],
+)
+def test_naming_the_wrong_thing_says_what_is_wrong(option, message):
+    setup, cell = Idiom(DECODER + TOKENS + "unused = 3", "unused\n" + LM_STEP).at((12, 40))
+    with pytest.raises(memviz.MemvizError, match=message):
+        Notebook(setup).profile(cell, batch=option).what_if(batch=5)
+
+
+def test_a_function_without_arguments_has_its_axes_inferred():
+    notebook = Notebook(Idiom(DECODER + TOKENS, "").at((12, 40))[0] + idioms.loop("def step():", LM_STEP))
+    predicted = memviz.profile(notebook["step"]).what_if(batch=30, seq=64)
+    assert predicted.peak_bytes == pytest.approx(true_peak(IDIOMS["earlier tensors"], (30, 64)), rel=0.02)
