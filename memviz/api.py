@@ -4,15 +4,15 @@ import contextlib
 import re
 import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any, NamedTuple, Self
 
 from torch.nn import Parameter
 
 from memviz.capture.reach import Holdings, Reach
 from memviz.capture.recorder import Recorder, Recording
-from memviz.errors import MemvizError, summarize
-from memviz.isolation.capsule import Capsule
+from memviz.capture.variables import local_variables
+from memviz.errors import MemvizError
+from memviz.isolation.capsule import Capsule, cannot_copy
 from memviz.predict.axes import NOUNS, same_name
 from memviz.predict.estimator import Estimator, exclusively
 from memviz.predict.plans import integer_knobs
@@ -127,7 +127,7 @@ def _copy(step: Step, reach: Reach, dry: bool) -> Capsule | str:
     try:
         return Capsule(step.values, reach, step.program.namespace, is_dry=dry)
     except Exception as error:
-        return f"The step cannot be run on shapes, because memviz could not copy it: {summarize(error)}."
+        return cannot_copy(error)
 
 
 def _record(step: Step, reach: Reach, capsule: Capsule | str, steps: int) -> tuple[Recording, Any]:
@@ -166,7 +166,7 @@ class trace:
         self._recorder = Recorder(caller.f_code.co_filename)
         with contextlib.ExitStack() as stack:
             stack.enter_context(exclusively())
-            holdings = Reach(_local_variables(caller), caller.f_code, caller.f_globals).holdings
+            holdings = Reach(local_variables(caller), caller.f_code, caller.f_globals).holdings
             stack.callback(self._recorder.stop)
             self._recorder.start(holdings, caller)
             self._running = stack.pop_all()
@@ -178,9 +178,3 @@ class trace:
         del self._recorder
         if error_type is None:
             self._profile = Profile(recorder.result().trace, _NO_STEP)
-
-
-def _local_variables(frame: FrameType) -> dict[str, Any]:
-    if frame.f_locals is frame.f_globals:
-        return {}
-    return dict(frame.f_locals)

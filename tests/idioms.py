@@ -248,7 +248,7 @@ x, causal = torch.randn($b, $s, 16), torch.ones($s, $s, dtype=torch.bool).triu(1
         """
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 net = nn.GRU(5, 120, batch_first=True)
-x, lengths = torch.randn($b, $s, 5), torch.tensor([$s // 2, $s] * ($b // 2))
+x, lengths = torch.randn($b, $s, 5), torch.linspace($s // 2, $s, $b).long()
 """ + OPTIMIZER,
         "packed, _ = net(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))\n"
         "loss = pad_packed_sequence(packed)[0].square().mean()" + UPDATE,

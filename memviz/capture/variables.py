@@ -1,9 +1,12 @@
 """Places that hold a value: a dictionary's entry, an attribute, a closure's cell, a default argument."""
 
 import contextlib
+import ctypes
 import functools
+import inspect
+import sys
 from collections.abc import Iterator
-from types import CellType, FunctionType, MemberDescriptorType
+from types import CellType, FrameType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 from memviz.capture.patching import MISSING
@@ -100,6 +103,17 @@ def _set_default(function: FunctionType, name: str, value: Any) -> None:
         function.__defaults__ = tuple((positional | {name: value}).values())
     else:
         function.__kwdefaults__ = (function.__kwdefaults__ or {}) | {name: value}
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """Return a frame's locals, without making the frame keep them alive."""
+    snapshot = frame.f_locals
+    variables = {} if snapshot is frame.f_globals else dict(snapshot)
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        # The frame holds on to the snapshot, and would refill it at the next traced line.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        snapshot.clear()
+    return variables
 
 
 CACHED_FUNCTION = type(functools.cache(int))

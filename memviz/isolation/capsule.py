@@ -8,6 +8,7 @@ from typing import Any
 from memviz.capture.patching import MISSING, restored
 from memviz.capture.reach import Holdings, Reach
 from memviz.capture.variables import Variable
+from memviz.errors import MemvizError, summarize
 from memviz.isolation.feeds import Feeds
 from memviz.isolation.fence import RandomState
 from memviz.isolation.snapshot import Snapshot, Supplier
@@ -21,6 +22,13 @@ class World:
     values: dict[str, Any]
     holdings: Holdings
     sizes: list[Variable]
+
+
+def cannot_copy(error: Exception) -> str:
+    return (
+        f"The step cannot be run on shapes, because memviz could not copy it ({summarize(error)}). "
+        "Keep what cannot be copied out of the step."
+    )
 
 
 class Capsule:
@@ -49,7 +57,12 @@ class Capsule:
     @contextlib.contextmanager
     def opened(self, supply: Supplier) -> Iterator[World]:
         """Bind a fresh copy in the real namespaces, since that is where the user's methods look things up."""
-        world, copies = self._snapshot.load(supply)
+        try:
+            world, copies = self._snapshot.load(supply)
+        except MemvizError:
+            raise
+        except Exception as error:
+            raise MemvizError(cannot_copy(error)) from error
         with contextlib.ExitStack() as stack:
             for namespace in self._namespaces:
                 stack.enter_context(restored(namespace))

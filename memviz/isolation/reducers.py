@@ -32,14 +32,12 @@ def native_base(cls: type) -> type:
     """Return the built-in or extension type that gives instances their layout."""
     if issubclass(cls, (OrderedDict, defaultdict)):
         return OrderedDict if issubclass(cls, OrderedDict) else defaultdict
-    return next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE or _is_extension(base))
+    return next(base for base in cls.__mro__ if _is_native(base))
 
 
-_HEAP_TYPE = 1 << 9
-
-
-def _is_extension(cls: type) -> bool:
-    return isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
+def _is_native(cls: type) -> bool:
+    immutable_type_flag = 1 << 8
+    return bool(cls.__flags__ & immutable_type_flag) or isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
 
 
 def reduce_plain_instance(instance: Any, base: Any) -> Reduction | None:

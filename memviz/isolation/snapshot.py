@@ -17,6 +17,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from memviz.capture import boundaries
@@ -128,6 +129,8 @@ class _Pickler(pickle.Pickler):
             return (
                 self._refer(value, _Shallow(copy.copy(value))) if len(value) > boundaries.MOST_ITEMS else None
             )
+        if cls in (pd.DataFrame, pd.Series):
+            return self._refer(value, _Shallow(copy.copy(value)))
         if cls in (TensorSpec, SparseSpec, Deferred, _Shared):
             return self._refer(value, value)
         if issubclass(cls, (type, ModuleType)) or _is_stateless_function(value):
@@ -173,11 +176,7 @@ class _Pickler(pickle.Pickler):
     def _reduce_instance(self, instance: Any) -> reducers.Reduction:
         cls = type(instance)
         if cls not in self._bases:
-            is_shared = (
-                issubclass(cls, _IMMUTABLE)
-                or boundaries.is_data_source(cls)
-                or boundaries.is_outlet(instance)
-            )
+            is_shared = _is_never_copied(cls) or boundaries.is_outlet(instance)
             self._bases[cls] = None if is_shared else reducers.native_base(cls)
         base = self._bases[cls]
         if base is None:
@@ -191,6 +190,12 @@ class _Pickler(pickle.Pickler):
         except Exception:  # Locks, handles and the like.
             return _as(instance)
         return native if isinstance(native, tuple) else _as(instance)
+
+
+def _is_never_copied(cls: type) -> bool:
+    # A twin's finalizer could release a handle that the original still uses.
+    owns_a_resource = hasattr(cls, "__del__") and not boundaries.is_user_class(cls) and "tqdm" not in cls.__module__
+    return issubclass(cls, _IMMUTABLE) or boundaries.is_data_source(cls) or owns_a_resource
 
 
 def _as(value: Any) -> reducers.Reduction:

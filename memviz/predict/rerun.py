@@ -83,8 +83,9 @@ def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = Fals
     with _without_collection():
         run = _Run(script, setting)
         try:
-            run.execute(rounds, exactly)
-            gc.collect(1)
+            with fenced(script.capsule.random_state):
+                run.execute(rounds, exactly)
+                gc.collect(1)  # The copies' finalizers must run behind the fence too.
             leftovers = guards.evict_ghosts(run.memory) if run.outcome.failure is None else []
         finally:
             run.memory.close()
@@ -125,8 +126,7 @@ class _Run:
         self._module_rows: set[int] = set()
 
     def execute(self, rounds: int, exactly: bool) -> None:
-        capsule = self._script.capsule
-        with fenced(capsule.random_state), self._opened() as world:
+        with self._opened() as world:
             literals = self._turn_integers(world)
             self._take_stock(world)
             with (

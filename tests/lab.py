@@ -1,0 +1,103 @@
+"""A private JupyterLab, driven through Chromium."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+
+import nbformat
+from playwright.sync_api import sync_playwright
+
+_STARTUP_SECONDS = 120
+_SETTINGS = {
+    "notebook-extension/tracker": {"windowingMode": "none"},
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+}
+
+
+def chromium():
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
+@contextlib.contextmanager
+def notebook_page(folder, cells, *, size=(1200, 1100)):
+    """Yield a page on which a notebook of these cells has begun to run."""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in cells])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, folder / "step.ipynb")
+    with _server(folder) as (address, token), sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium(), args=["--disable-background-networking"])
+        page = browser.new_page(viewport=dict(zip(("width", "height"), size, strict=True)))
+        page.set_default_timeout(_STARTUP_SECONDS * 1000)
+        page.goto(f"{address}lab/tree/step.ipynb?token={token}")
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+        command(page, "application:toggle-left-area")
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        yield page
+        browser.close()
+
+
+def command(page, name, **arguments):
+    page.evaluate("async ([name, args]) => void await jupyterapp.commands.execute(name, args)", [name, arguments])
+
+
+def evaluate(page, expression):
+    """Return the `repr` of an expression in the notebook's kernel."""
+    return page.evaluate(
+        """async (expression) => {
+            const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+            const request = { code: "", silent: true, user_expressions: { expression } };
+            const answer = (await kernel.requestExecute(request).done).content.user_expressions.expression;
+            return answer.data?.["text/plain"] ?? answer.evalue;
+        }""",
+        expression,
+    )
+
+
+def type_into(page, selector, text):
+    box = page.locator(selector)
+    box.fill(str(text))
+    box.press("Enter")
+
+
+@contextlib.contextmanager
+def _server(folder):
+    for name, settings in _SETTINGS.items():
+        path = folder / "config/lab/user-settings/@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(settings))
+    token = secrets.token_hex()
+    environment = os.environ | {
+        "JUPYTER_CONFIG_DIR": str(folder / "config"),
+        "JUPYTER_DATA_DIR": str(folder / "data"),
+        "JUPYTER_RUNTIME_DIR": str(folder / "runtime"),
+        "IPYTHONDIR": str(folder / "ipython"),
+        "JUPYTER_TOKEN": token,
+    }
+    arguments = ["--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--port=0"]
+    arguments.append("--LabApp.extension_manager=readonly")
+    with open(folder / "server.log", "w") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *arguments], cwd=folder, env=environment, stdout=log, stderr=log
+        )
+    try:
+        yield _wait_for_address(folder), token
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def _wait_for_address(folder):
+    deadline = time.monotonic() + _STARTUP_SECONDS
+    while time.monotonic() < deadline:
+        for path in (folder / "runtime").glob("jpserver-*.json"):
+            with contextlib.suppress(json.JSONDecodeError):
+                return json.loads(path.read_text())["url"]
+        time.sleep(0.2)
+    raise TimeoutError((folder / "server.log").read_text())
