@@ -64,5 +64,5 @@ function legend(view: SummaryView, bytes: number[]): HTMLElement {
     swatch.style.backgroundColor = colour;
     return element("span", "key", swatch, name, element("span", "muted", formatSize(bytes[index])));
   });
-  return element("div", "legend", ...keys);
+  return element("div", "legend", ...keys.filter((_, index) => view.present[index]));
 }

@@ -25,6 +25,8 @@ export interface Term {
 export interface SummaryView extends View {
   place: string;
   atPeak: number[];
+  /** Whether each category holds anything at any time. */
+  present: boolean[];
   recordedPeak: number;
   /** The moments that could be the peak at another size. */
   candidates: Term[][];

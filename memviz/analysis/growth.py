@@ -1,6 +1,7 @@
 """How each layer's memory grows with a size, from exact traces at two sizes."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +9,12 @@ from numpy.typing import NDArray
 
 from memviz.analysis.tables import bytes_at, highest_bytes
 from memviz.analysis.tree import build_tree
-from memviz.record.trace import Category, Column, Phase, Trace
+from memviz.record.trace import NO_LAYER, Category, Column, Phase, Trace
 
 Powers = NDArray[np.float64]
 
-_PER_EXAMPLE = [Category.INPUTS, Category.ACTIVATIONS]
-_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+_NOISE = 0.12
+"""Padding and shifted tokens bend a power by less than this."""
 
 
 class Growth(NamedTuple):
@@ -21,6 +22,8 @@ class Growth(NamedTuple):
 
     own: dict[str, Powers]
     with_children: dict[str, Powers]
+    forward: dict[str, Powers]
+    """Of all that forward allocates, in one column. Unlike backward's, it has no buffers of the weights' size."""
 
 
 class Term(NamedTuple):
@@ -45,32 +48,41 @@ def measure_growth(first: Trace, second: Trace, ratio: float) -> Growth:
     return Growth(
         own=powers(highest_bytes(first), highest_bytes(second)),
         with_children=powers(build_tree(first).highest, build_tree(second).highest),
+        forward=powers(_forward_bytes(first), _forward_bytes(second)),
     )
+
+
+def _forward_bytes(trace: Trace) -> Column:
+    every = trace.allocations
+    chosen = (every.category >= Category.INPUTS) & (trace.phase_at[every.born] == Phase.FORWARD)
+    totals = np.zeros((len(trace.layers), 1), np.int64)
+    np.add.at(totals[:, 0], every.layer[chosen], every.size[chosen])
+    for row, layer in reversed(list(enumerate(trace.layers))):
+        if layer.parent != NO_LAYER:
+            totals[layer.parent] += totals[row]
+    return totals
 
 
 def powers_of(table: dict[str, Powers], path: str) -> Powers:
     return table.get(path, np.zeros(len(Category)))
 
 
-def describe_growth(sizes: Column, powers: dict[str, Powers]) -> str:
-    """Return how a row with these bytes by category grows, such as `∝ batch·seq²`."""
-    grows = np.any([row >= 0.15 for row in powers.values()], axis=0) & (sizes > 0)
-    if not powers:
+def describe_growth(path: str, sizes: Column, growth: Mapping[str, Growth]) -> str:
+    """Return how a row with these bytes by category grows with each axis, such as `∝ batch·seq²`."""
+    if not growth:
         return ""
-    if not grows.any():
-        return "fixed"
-    if sizes[grows].sum() < sizes.sum() / 10:
-        return "mostly fixed"
-    # Temporaries mix buffers of the weights' size with those of the batch's, so they decide last.
-    main = max(np.flatnonzero(grows), key=lambda category: (category in _PER_EXAMPLE, sizes[category]))
-    factors = [name + _exponent(row[main]) for name, row in powers.items() if row[main] >= 0.15]
-    return "∝ " + "·".join(factors)
+    grows = np.any([powers_of(each.with_children, path) > _NOISE for each in growth.values()], axis=0)
+    powers = {name: powers_of(each.forward, path)[0] for name, each in growth.items()}
+    factors = [name + _exponent(power) for name, power in powers.items() if power > _NOISE]
+    if not factors:
+        return "grows in backward" if sizes[grows].any() else "fixed"
+    return "∝ " + "·".join(factors) if sizes[grows].sum() >= sizes.sum() / 10 else "mostly fixed"
 
 
 def _exponent(power: float) -> str:
-    if abs(power - round(power)) < 0.15:
-        return "" if round(power) == 1 else str(round(power)).translate(_SUPERSCRIPTS)
-    return f"^{power:.1f}"
+    if power < 1 + _NOISE:
+        return ""
+    return "¹⁻²" if power < 2 - _NOISE else "²" if power < 2.5 else "³"
 
 
 def peak_candidates(trace: Trace, growths: list[Growth | None]) -> list[list[Term]]:

@@ -8,6 +8,8 @@ import numpy as np
 from memviz.analysis.tables import bytes_at, highest_bytes
 from memviz.record.trace import NO_LAYER, Column, Layer, Trace
 
+_A_FEW_SCALARS = 64
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -32,6 +34,14 @@ class Tree:
         is_numbered = all(self.name(child).isdigit() for child in children)
         return len(children) if len(children) > 1 and is_uniform and is_numbered else 0
 
+    def is_worth_showing(self, row: int) -> bool:
+        """False for a row that holds nothing, and for a line of code that holds only a scalar or two."""
+        layer, total = self.layers[row], self.highest[row].sum()
+        is_line = layer.parent == NO_LAYER and not layer.calls and row not in self.children
+        return bool(layer.shares) or bool(
+            total > (min(_A_FEW_SCALARS, self.highest.max() // 100) if is_line else 0)
+        )
+
     def first_run(self, row: int) -> int | None:
         """Return a row's rank in order of execution. A container takes its first child's."""
         own = self.layers[row].first_run
@@ -41,7 +51,7 @@ class Tree:
     def overview(self, most: int) -> list[int]:
         """Return rows that cover the step once, largest first, opening the largest parents while there is room."""
         totals = self.highest.sum(axis=1)
-        shown = [row for row in self.children.get(NO_LAYER, []) if totals[row]]
+        shown = [row for row in self.children.get(NO_LAYER, []) if totals[row] and self.is_worth_showing(row)]
         opened = self.opened(most)
         while parents := [row for row in shown if row in opened]:
             shown = [row for row in shown if row not in opened]

@@ -60,7 +60,9 @@ class Ledger:
         index = self._live.pop(address, None)
         if index is not None:
             self.tick += 1
-            self._places.append(self.place)
+            # Clearing gradients after a step is part of the update, not of the next forward.
+            is_clearing = self.place.phase == Phase.FORWARD and self._places[-1].phase == Phase.OPTIMIZER
+            self._places.append(self._places[-1] if is_clearing else self.place)
             self._died[index] = self.tick
 
     def entry_at(self, address: int) -> int | None:

@@ -194,7 +194,9 @@ class _Pickler(pickle.Pickler):
 
 def _is_never_copied(cls: type) -> bool:
     # A twin's finalizer could release a handle that the original still uses.
-    owns_a_resource = hasattr(cls, "__del__") and not boundaries.is_user_class(cls) and "tqdm" not in cls.__module__
+    owns_a_resource = (
+        hasattr(cls, "__del__") and not boundaries.is_user_class(cls) and "tqdm" not in cls.__module__
+    )
     return issubclass(cls, _IMMUTABLE) or boundaries.is_data_source(cls) or owns_a_resource
 
 

@@ -271,7 +271,7 @@ function legend(view, bytes) {
     swatch.style.backgroundColor = colour;
     return element("span", "key", swatch, name, element("span", "muted", formatSize(bytes[index])));
   });
-  return element("div", "legend", ...keys);
+  return element("div", "legend", ...keys.filter((_, index) => view.present[index]));
 }
 
 // src/widget.ts

@@ -21,7 +21,7 @@ class SizeControl(ipywidgets.HBox):  # type: ignore[misc]
             description=name,
             readout=False,
             disabled=is_off,
-            style={"description_width": "3.2em"},
+            style={"description_width": "4em"},
         )
         self._box = ipywidgets.BoundedIntText(size, min=1, max=_LARGEST_TYPED, layout={"width": "6.5em"})
         self.largest = ipywidgets.Button(

@@ -21,6 +21,7 @@ def summary_view(
         **_common(subject),
         "place": subject.peak_place,
         "atPeak": trace.live[trace.peak_tick].tolist(),
+        "present": (trace.live.any(axis=0) | steady.live.any(axis=0)).tolist(),
         "recordedPeak": recorded.peak_bytes,
         "candidates": [
             [term._asdict() for term in terms]
@@ -57,7 +58,7 @@ def _rows(subject: Subject, recorded: Subject, growth: Mapping[str, Growth]) -> 
     opened = {before.layers[row].path for row in before.opened(_ROWS_AT_FIRST)}
     rows = []
     for row, layer in enumerate(tree.layers):
-        if not tree.highest[row].any() and not layer.shares:
+        if not tree.is_worth_showing(row):
             continue
         powers = {name: powers_of(each.with_children, layer.path) for name, each in growth.items()}
         old = recorded_rows.get(layer.path)
@@ -72,7 +73,7 @@ def _rows(subject: Subject, recorded: Subject, growth: Mapping[str, Growth]) -> 
             "shape": subject.shape(row),
             "shares": list(layer.shares),
             "opened": layer.path in opened,
-            "growth": describe_growth(tree.highest[row], powers),
+            "growth": describe_growth(layer.path, tree.highest[row], growth),
             "powers": [powers[name].tolist() if name in powers else [] for name in subject.axes],
             "highest": tree.highest[row].tolist(),
             "atPeak": tree.at_peak[row].tolist(),

@@ -69,8 +69,8 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
             format_size(budget),
             description="budget",
             continuous_update=False,
-            style={"description_width": "3.2em"},
-            layout={"width": "12em"},
+            style={"description_width": "4em"},
+            layout={"width": "13em"},
         )
         self._budget_caption = ipywidgets.Label("this machine's free memory")
         budget_row = ipywidgets.HBox([self._budget_box, self._budget_caption]).add_class("memviz-control")

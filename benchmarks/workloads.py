@@ -1,0 +1,120 @@
+"""Training steps for the benchmarks. Each builder returns `step(batch, seq)`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.models import on_sequences, on_tokens, training
+
+Step = Callable[..., None]
+
+
+class Workload(NamedTuple):
+    build: Callable[[], Step]
+    batch: int
+    seq: int
+    targets: tuple[tuple[int, int], ...]
+    has_scratch: bool = False
+
+
+def gpt2_small() -> Step:
+    from transformers import AutoModelForCausalLM
+
+    return on_tokens(AutoModelForCausalLM.from_pretrained("openai-community/gpt2").train(), 50257)
+
+
+def gpt2_lora() -> Step:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    return on_tokens(get_peft_model(base, LoraConfig(r=8, fan_in_fan_out=True)).train(), 50257)
+
+
+def _classifier(name: str, **options: object) -> Step:
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained(name).train()
+    return training(
+        model,
+        lambda batch, side: (
+            model(torch.randn(batch, 3, side, side), labels=torch.randint(1000, (batch,)), **options).loss
+        ),
+    )
+
+
+def resnet50() -> Step:
+    return _classifier("microsoft/resnet-50")
+
+
+def vit_base() -> Step:
+    return _classifier("google/vit-base-patch16-224", interpolate_pos_encoding=True)
+
+
+def t5_small() -> Step:
+    from transformers import AutoModelForSeq2SeqLM
+
+    return on_tokens(AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").train(), 32000)
+
+
+def checkpointed_llama() -> Step:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=4000,
+        hidden_size=256,
+        intermediate_size=704,
+        num_hidden_layers=6,
+        num_attention_heads=8,
+        use_cache=False,
+    )
+    model = LlamaForCausalLM(config).train()
+    model.gradient_checkpointing_enable()
+    return on_tokens(model, 4000)
+
+
+def fused_lstm() -> Step:
+    return on_sequences(nn.LSTM(128, 512, 2), lambda batch, seq: (seq, batch, 128))
+
+
+class _UNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(self._block(a, b) for a, b in ((3, 32), (32, 64), (64, 128)))
+        self.up = nn.ModuleList(self._block(a, b) for a, b in ((128 + 64, 64), (64 + 32, 32)))
+
+    @staticmethod
+    def _block(inputs: int, outputs: int) -> nn.Module:
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.SiLU())
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        skips = [self.down[0](image)]
+        for block in self.down[1:]:
+            skips.append(block(F.max_pool2d(skips[-1], 2)))
+        features = skips.pop()
+        for block in self.up:
+            features = block(torch.cat([F.interpolate(features, scale_factor=2), skips.pop()], 1))
+        return features
+
+
+def unet() -> Step:
+    return on_sequences(_UNet(), lambda batch, side: (batch, 3, side, side))
+
+
+def spread(batch: int, seq: int) -> tuple[tuple[int, int], ...]:
+    return (1, seq), (8 * batch, seq), (batch, 8 * seq), (2 * batch, 2 * seq)
+
+
+WORKLOADS = {
+    "GPT-2 small": Workload(gpt2_small, 2, 128, spread(2, 128)),
+    "DistilGPT-2 with LoRA": Workload(gpt2_lora, 2, 128, spread(2, 128)),
+    "T5 small": Workload(t5_small, 2, 64, spread(2, 64)),
+    "Llama, checkpointed": Workload(checkpointed_llama, 4, 128, spread(4, 128)),
+    "ViT base": Workload(vit_base, 2, 224, ((1, 224), (16, 224), (2, 448))),
+    "ResNet-50": Workload(resnet50, 4, 224, ((1, 224), (32, 224), (4, 640)), has_scratch=True),
+    "U-Net": Workload(unet, 4, 64, spread(4, 64), has_scratch=True),
+    "nn.LSTM": Workload(fused_lstm, 16, 50, spread(16, 50), has_scratch=True),
+}
