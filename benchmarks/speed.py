@@ -30,14 +30,14 @@ def median_seconds(*actions: Callable[[], object]) -> list[float]:
     return [statistics.median(own[1:]) for own in times]
 
 
-def unrolled_lstm() -> Step:
+def unrolled_lstm(earlier_text: torch.Tensor | None = None) -> Step:
     model = nn.ModuleList(
         [nn.Embedding(100, 256), nn.LSTMCell(256, 256), nn.LSTMCell(256, 256), nn.Linear(256, 100)]
     )
     embed, lower, upper, head = model
 
     def loss(batch: int, seq: int) -> torch.Tensor:
-        text = torch.randint(100, (seq, batch))
+        text = torch.randint(100, (seq, batch)) if earlier_text is None else earlier_text
         below, above, scores = None, None, []
         for letters in text:
             below = lower(embed(letters), below)
@@ -86,3 +86,4 @@ if __name__ == "__main__":
     report_what_if()
     report_measuring("GPT-2 small", gpt2_small(), 2, 128)
     report_measuring("an unrolled LSTM", unrolled_lstm(), 32, 200)
+    report_measuring("the same on an earlier tensor", unrolled_lstm(torch.randint(100, (200, 32))), 32, 200)

@@ -65,6 +65,7 @@ class EventReader:
             name = event.name
             if self.reads_operands and inside is None and name.startswith("aten::"):
                 self._use_operands(event.extra_fields.inputs)
+                self.reads_operands = self._tracker.inventory.has_unused_holders
             if name.startswith(MARK_PREFIX):
                 self._catch_up(int(name[len(MARK_PREFIX) :]))
             elif inside is None and _is_kernel(name):

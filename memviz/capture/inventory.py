@@ -39,6 +39,7 @@ class Inventory:
         self._optimizers: dict[int, tuple[weakref.ref[Optimizer], int, Hashable]] = {}
         self._leaves: list[tuple[weakref.ref[torch.Tensor], int, Hashable]] = []
         self._holder_of_row: dict[int, Hashable] = {}
+        self._holders: set[Hashable] = set()
         self._trains: dict[Hashable, set[Hashable]] = {}
         self._warning_if_used: list[tuple[Hashable, str]] = []
         self._watches: dict[int, weakref.ref[torch.UntypedStorage]] = {}
@@ -74,13 +75,19 @@ class Inventory:
                 for storage in storages_of(tensor):
                     self._loose_holders.setdefault(storage.data_ptr(), set()).add(holder)
                 claims.append((tensor, Category.INPUTS, self._variable_row(label, tensor), holder))
+        self._holders = {holder for _, category, _, holder in claims if category != Category.OPTIMIZER}
         self._inherit(claims)
 
     @property
     def needs_operands(self) -> bool:
-        """Whether only the operators' operands can tell which holders the step uses."""
-        models = {holder for tensor, _, _, holder in self._model_claims()}
-        return bool(self._loose_holders or self._leaves or len(models) > 1)
+        """Whether only the operators' operands can tell which holders the step uses. Recording them is slow."""
+        weights = {holder for _, _, _, holder in self._model_claims()} | {holder for *_, holder in self._leaves}
+        is_one_whole = len(weights) <= 1 or any(weights <= trained for trained in self._trains.values())
+        return bool(self._loose_holders) or not is_one_whole
+
+    @property
+    def has_unused_holders(self) -> bool:
+        return not self._holders <= self.used
 
     def use_module(self, module: nn.Module, parent: int, find_name: Callable[[Any], str | None]) -> int:
         """Return the row of a module that is about to run."""
@@ -139,9 +146,9 @@ class Inventory:
         self.warnings.update((text, None) for holder, text in self._warning_if_used if holder in self.used)
         return {row for row, holder in self._holder_of_row.items() if holder in self.used}
 
-    def use_only_model(self) -> None:
-        """Count the single model in reach even if it is never called, as when its weights are used directly."""
-        self.used.update(holder for _, _, _, holder in self._model_claims())
+    def use_all_weights(self) -> None:
+        """Count the one model in reach even if it is never called, as when its weights are used directly."""
+        self.used.update(holder for _, category, _, holder in self._claims() if category != Category.OPTIMIZER)
 
     def _add_model(self, model: nn.Module, name: str | None, parent: int, holder: Hashable) -> None:
         owners: dict[int, int] = {}

@@ -61,7 +61,7 @@ class Recorder:
         inventory.take_stock(holdings)
         self._reader.reads_operands = inventory.needs_operands
         if not inventory.needs_operands:
-            inventory.use_only_model()
+            inventory.use_all_weights()
         self._profiler = torch.autograd.profiler.profile(
             profile_memory=True, record_shapes=self._reader.reads_operands
         )
