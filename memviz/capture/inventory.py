@@ -81,7 +81,9 @@ class Inventory:
     @property
     def needs_operands(self) -> bool:
         """Whether only the operators' operands can tell which holders the step uses. Recording them is slow."""
-        weights = {holder for _, _, _, holder in self._model_claims()} | {holder for *_, holder in self._leaves}
+        weights = {holder for _, _, _, holder in self._model_claims()} | {
+            holder for *_, holder in self._leaves
+        }
         is_one_whole = len(weights) <= 1 or any(weights <= trained for trained in self._trains.values())
         return bool(self._loose_holders) or not is_one_whole
 
@@ -148,7 +150,9 @@ class Inventory:
 
     def use_all_weights(self) -> None:
         """Count the one model in reach even if it is never called, as when its weights are used directly."""
-        self.used.update(holder for _, category, _, holder in self._claims() if category != Category.OPTIMIZER)
+        self.used.update(
+            holder for _, category, _, holder in self._claims() if category != Category.OPTIMIZER
+        )
 
     def _add_model(self, model: nn.Module, name: str | None, parent: int, holder: Hashable) -> None:
         owners: dict[int, int] = {}

@@ -142,7 +142,7 @@ class Ledger:
         phase_at, layer_at, site_at = _columns(self._places)
 
         category = np.where(
-            (phase_at[born] == Phase.FORWARD) & (died > self._when_forward_is_over(born)),
+            (phase_at[born] == Phase.FORWARD) & (died > self._when_forward_is_over(born, end)),
             Category.ACTIVATIONS,
             Category.TEMPORARIES,
         )
@@ -166,14 +166,14 @@ class Ledger:
         ticks[0] = min(start + 1, end)  # The start has no place of its own.
         return Span(allocations, phase_at[ticks], layer_at[ticks])
 
-    def _when_forward_is_over(self, born: Column) -> Column:
+    def _when_forward_is_over(self, born: Column, end: int) -> Column:
         """Return, for each tick, the next start of a backward, or failing that the next end of a forward."""
 
         def following(ticks: list[int], otherwise: Column | int) -> Column:
             position = np.searchsorted(ticks, born)
             return np.where(position < len(ticks), np.array([*ticks, 0])[position], otherwise)
 
-        return following(self._backward_starts, following(self._forward_ends, self.tick))
+        return following(self._backward_starts, following(self._forward_ends, end))
 
 
 def _columns(places: list[Place]) -> Column:

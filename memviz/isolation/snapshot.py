@@ -38,6 +38,7 @@ _IMMUTABLE = (
     property,
     *weakref.ProxyTypes,
 )
+_TORCH_REGISTRIES = ("torch._ops", "torch._library", "torch.library", "torch.utils._config_module")
 _MOST_ARRAY_BYTES = 2**20
 
 
@@ -197,7 +198,8 @@ def _is_never_copied(cls: type) -> bool:
     owns_a_resource = (
         hasattr(cls, "__del__") and not boundaries.is_user_class(cls) and "tqdm" not in cls.__module__
     )
-    return issubclass(cls, _IMMUTABLE) or boundaries.is_data_source(cls) or owns_a_resource
+    is_machinery = str(cls.__module__).startswith(_TORCH_REGISTRIES)
+    return is_machinery or issubclass(cls, _IMMUTABLE) or boundaries.is_data_source(cls) or owns_a_resource
 
 
 def _as(value: Any) -> reducers.Reduction:
@@ -210,7 +212,10 @@ def _is_stateless_function(value: Any) -> bool:
         if is_user_function(value):
             return False
         return not value.__closure__ or boundaries.is_outlet(value) or _is_module_level(value)
-    return cls is BuiltinFunctionType and isinstance(value.__self__, (ModuleType, type, type(None)))
+    if cls is not BuiltinFunctionType:
+        return False
+    # An extension's function is "bound" to a record of itself.
+    return isinstance(value.__self__, (ModuleType, type)) or not hasattr(type(value.__self__), value.__name__)
 
 
 def _is_module_level(function: FunctionType) -> bool:

@@ -1,0 +1,119 @@
+"""Dry runs, meta models, searches, and what a prediction admits to."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import memviz
+from memviz.predict import simulator
+from tests.models import blocks, on_rows, on_sequences, training
+from tests.notebooks import Notebook
+from tests.truth import allocator_peak
+
+
+def true_peak(batch, **options):
+    return allocator_peak(lambda: functools.partial(on_rows(blocks()), batch), **options)
+
+
+def test_a_dry_run_gives_the_steady_state_or_exactly_the_rounds_asked_for():
+    step = on_rows(blocks())
+    steady, first = (
+        memviz.profile(step, batch=900, dry=True),
+        memviz.profile(step, batch=900, dry=True, steps=1),
+    )
+    assert not steady.measured
+    assert steady.peak_bytes == pytest.approx(true_peak(900), rel=0.001)
+    assert first.what_if(batch=700).peak_bytes == pytest.approx(true_peak(700, rounds=1), rel=0.001)
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_a_meta_model_far_bigger_than_the_machine_is_predicted(device):
+    width = 2**16
+    model = nn.Sequential(*(nn.Linear(width, width, bias=False, device="meta") for _ in range(10)))
+    step = training(model, lambda batch, seq: model(torch.randn(batch, width, device=device)).sum())
+    predicted = memviz.profile(step, batch=8)
+    assert not predicted.measured
+    weights = 10 * width * width * 4
+    assert predicted.layers[["parameters", "gradients", "optimizer"]].sum().tolist() == pytest.approx(
+        [weights, weights, 2 * weights]
+    )
+    assert all(parameter.is_meta and parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_meta_model_built_in_the_cell_is_predicted():
+    cell = "with torch.device('meta'):\n    net = nn.Linear(4096, 4096)\n    net(torch.ones(2, 4096)).sum().backward()"
+    predicted = Notebook().profile(cell)
+    assert not predicted.measured
+    assert predicted.layers.loc["net", "gradients"] == 4097 * 4096 * 4
+
+
+def test_what_ifs_chain():
+    model = nn.Linear(4, 4)
+    measured = memviz.profile(on_sequences(model, lambda batch, seq: (batch, seq, 4)), batch=2, seq=3)
+    predicted = measured.what_if(batch=5).what_if(seq=7, device="cpu")
+    assert (predicted.batch, predicted.seq, measured.batch) == (5, 7, 2)
+    assert predicted.layers.loc["model", "output_shape"] == (5, 7, 4)
+    assert (predicted.reserved_bytes, predicted.other_bytes, predicted.fits) == (None, 0, None)
+
+
+def test_the_largest_batch_really_fits_and_one_more_does_not():
+    budget = 20_000_000
+    largest = memviz.profile(on_rows(blocks()), batch=4).max_batch("20 MB")
+    assert true_peak(largest) <= budget < true_peak(largest + 1)
+
+
+def test_sizes_that_the_model_rejects_are_skipped():
+    measured = memviz.profile(on_rows(nn.Sequential(nn.Linear(128, 4), nn.BatchNorm1d(4))), batch=64)
+    smallest = measured.what_if(batch=2).peak_bytes
+    assert measured.max_batch(smallest) >= 2
+    assert measured.max_batch(smallest - 1) == 0
+
+
+def test_a_prediction_that_misses_the_recording_says_so():
+    notebook = Notebook("net, x = nn.Linear(4, 4), torch.ones(8, 4)")
+    measured = notebook.profile(
+        "loss = net(x).square().sum() + 5\nif loss.item() > 2:\n    torch.zeros(2**20)"
+    )
+    (warning,) = measured.what_if(batch=16).warnings
+    assert "where it measured 4.00 MiB" in warning
+    assert any("taken as 1" in note for note in measured.what_if().notes)
+
+
+def test_a_mask_that_depends_on_weights_is_an_upper_bound_with_a_warning():
+    notebook = Notebook("net, x = nn.Linear(4, 1000), torch.randn(100, 4)")
+    predicted = notebook.profile("out = net(x)\nkept = out[out > 0]", dry=True, steps=1)
+    assert predicted.layers.loc["kept, line 2", "activations"] == 100 * 1000 * 4
+    assert "upper bound" in predicted.warnings[0]
+
+
+def test_a_dry_convolution_warns_that_scratch_is_missing():
+    step = on_sequences(nn.Conv1d(4, 4, 3), lambda batch, seq: (batch, 4, seq))
+    assert "Scratch space" in memviz.profile(step, batch=2, seq=9, dry=True).warnings[0]
+
+
+def test_a_cell_that_cannot_run_twice_gives_its_first_round_with_a_warning():
+    measured = Notebook("net, x = nn.Linear(4, 4), torch.ones(8, 4)").profile(
+        "net(x).sum().backward()\ndel x"
+    )
+    assert "cannot run twice" in measured.what_if(batch=3).warnings[0]
+
+
+def test_an_operator_without_a_meta_kernel_runs_on_zeros():
+    @torch.library.custom_op("memviz_tests::tripled", mutates_args=())
+    def tripled(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(x.numpy().repeat(3, 0)).clone()
+
+    model = nn.Linear(4, 100).requires_grad_(False)
+    predicted = memviz.profile(lambda batch: tripled(model(torch.ones(batch, 4))), batch=50, dry=True)
+    assert predicted.peak_bytes == 5 * 100 * 4 + 4 * 50 * 100 * 4
+
+
+def test_limits_of_size_and_length_are_errors_that_say_so(monkeypatch):
+    measured = memviz.profile(on_rows(nn.Linear(128, 20_000)), batch=2)
+    with pytest.raises(memviz.MemvizError, match=r"one tensor of 745 GiB"):
+        measured.what_if(batch=10**7)
+    monkeypatch.setattr(simulator, "MOST_OPERATORS", 100)
+    with pytest.raises(memviz.MemvizError, match="more than 100 operators"):
+        memviz.profile(lambda: [torch.ones(1) for _ in range(200)], dry=True)

@@ -1,0 +1,101 @@
+"""The report, the figure and the Python side of the widget."""
+
+import pytest
+import torch
+from torch import nn
+
+import memviz
+from memviz.views.figure import as_png
+from tests.idioms import IDIOMS
+from tests.models import MIB, blocks, on_rows
+from tests.notebooks import Notebook
+
+
+@pytest.fixture
+def decoder():
+    setup, cell = IDIOMS["earlier tensors"].at((12, 40))
+    return Notebook(setup).profile(cell)
+
+
+def rows_of(widget):
+    return {row["path"]: row for row in widget._detail.view["rows"]}
+
+
+def test_the_report_labels_its_figure_and_groups_repeated_blocks():
+    measured = memviz.profile(on_rows(blocks()), batch=2048)
+    assert "measured on cpu, batch 2048" in str(measured).splitlines()[0]
+    assert "predicted for cpu, batch 9" in str(measured.what_if(batch=9)).splitlines()[0]
+    nested = nn.Sequential(blocks(), nn.Tanh())
+    assert "model.0 ×4" in str(memviz.profile(on_rows(nested)))
+
+
+def test_the_figures_bars_are_the_layers_bytes():
+    model = nn.Linear(512, 512, bias=False)
+    bars, _ = memviz.profile(lambda: model(torch.ones(1, 512)).sum().backward()).plot().axes
+    assert bars.get_yticklabels()[0].get_text() == "model"
+    assert bars.get_xlabel().startswith("MiB")
+    assert [stack[0].get_width() for stack in bars.containers[:3]] == [1, 0, 1]
+
+
+def test_a_layers_name_stays_text_in_the_report_and_the_figure():
+    model = nn.Sequential()
+    model.add_module("$\\bad{$\x1b[2J", nn.Linear(128, 64))
+    measured = memviz.profile(on_rows(model))
+    assert "$\\bad{$\\x1b[2J" in str(measured)
+    assert as_png(measured.plot()).startswith(b"\x89PNG")
+
+
+def test_the_sliders_profile_is_readable_and_goes_back_to_the_measurement(decoder):
+    widget = decoder.widget
+    widget.sliders["batch"].value, widget.sliders["seq"].value = 20, 50
+    assert (widget.profile.batch, widget.profile.seq, widget.profile.measured) == (20, 50, False)
+    assert rows_of(widget)["net.out"]["shape"] == "(20, 50, 700)"
+    widget.sliders["batch"].value, widget.sliders["seq"].value = 12, 40
+    assert widget.profile is decoder
+
+
+def test_a_rejected_length_ends_the_slider_at_the_models_limit(decoder):
+    slider = decoder.widget.sliders["seq"]
+    slider.value = 300
+    assert (slider.value, slider.max, decoder.widget.profile.seq) == (128, 128, 128)
+    assert "net.places" in decoder.widget._remarks.message["text"]
+
+
+def test_rows_say_how_they_grow():
+    setup = """
+class Scores(nn.Module):
+    def forward(self, h):
+        return (h @ h.mT).softmax(-1)
+net, x = nn.Sequential(nn.Linear(4, 8), Scores()), torch.randn(6, 64, 4)
+optim = torch.optim.Adam(net.parameters())
+"""
+    rows = rows_of(Notebook(setup).profile("net(x).sum().backward()\noptim.step()").widget)
+    assert [rows[path]["growth"] for path in ("net.0", "net.1", "optim")] == [
+        "∝ batch·seq",
+        "∝ batch·seq²",
+        "fixed",
+    ]
+
+
+def test_the_previews_terms_follow_a_peak_that_moves_from_the_optimizer_to_backward():
+    measured = memviz.profile(on_rows(blocks()), batch=4)
+    candidates = measured.widget._summary.view["candidates"]
+    preview = max(sum(term["size"] * 500 ** term["powers"][0] for term in terms) for terms in candidates)
+    assert preview == pytest.approx(measured.what_if(batch=2000).peak_bytes, rel=0.2)
+
+
+def test_a_budget_shows_the_largest_sizes_and_a_bad_one_is_explained(decoder):
+    widget = decoder.widget
+    widget._budget_box.value = "20 MiB"
+    assert widget.budget == 20 * MIB
+    assert widget._controls["batch"]._caption.value.startswith(f"fits up to {decoder.max_batch(20 * MIB)} ")
+    widget._budget_box.value = "plenty"
+    assert widget.budget == 20 * MIB
+    assert "'plenty' is not a size" in widget._remarks.message["text"]
+
+
+def test_a_profile_without_a_step_has_its_sliders_off_and_says_why():
+    with memviz.trace() as traced:
+        torch.ones(100)
+    assert all(slider.disabled for slider in traced.profile.widget.sliders.values())
+    assert "no step to run again" in traced.profile.widget._controls["batch"]._caption.value
