@@ -31,9 +31,7 @@ def median_seconds(*actions: Callable[[], object]) -> list[float]:
 
 
 def unrolled_lstm(earlier_text: torch.Tensor | None = None) -> Step:
-    model = nn.ModuleList(
-        [nn.Embedding(100, 256), nn.LSTMCell(256, 256), nn.LSTMCell(256, 256), nn.Linear(256, 100)]
-    )
+    model = nn.ModuleList([nn.Embedding(100, 256), nn.LSTMCell(256, 256), nn.LSTMCell(256, 256), nn.Linear(256, 100)])
     embed, lower, upper, head = model
 
     def loss(batch: int, seq: int) -> torch.Tensor:
@@ -52,9 +50,7 @@ def report_measuring(name: str, step: Step, batch: int, seq: int) -> None:
     plain, measured = median_seconds(
         functools.partial(step, batch, seq), functools.partial(memviz.profile, step, batch=batch, seq=seq)
     )
-    print(
-        f"Measuring {name} at {batch} × {seq}: {measured:.2f} s against {plain:.2f} s, {measured / plain:.2f} times"
-    )
+    print(f"Measuring {name} at {batch} × {seq}: {measured:.2f} s against {plain:.2f} s, {measured / plain:.2f} times")
 
 
 def report_what_if() -> None:

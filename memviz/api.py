@@ -61,9 +61,7 @@ class Run(NamedTuple):
     """What a real run of the step gave back."""
 
 
-def run_step(
-    step: Step, given: Mapping[str, int | str], *, device: str | None, dry: bool, steps: int | None
-) -> Run:
+def run_step(step: Step, given: Mapping[str, int | str], *, device: str | None, dry: bool, steps: int | None) -> Run:
     __tracebackhide__ = True
     check_device(device)
     steps = None if steps is None else positive_integer("steps", steps)
@@ -95,9 +93,7 @@ def run_step(
     )
     estimator = Estimator(script, integers, given, recording, steps)
     # A model that the step itself built on `meta` allocated nothing to measure.
-    return Run(
-        Profile(estimator.predict({}) if recording.saw_meta_model else recording.trace, estimator), value
-    )
+    return Run(Profile(estimator.predict({}) if recording.saw_meta_model else recording.trace, estimator), value)
 
 
 def _numbers(given: Mapping[str, int | str]) -> dict[str, int]:
@@ -155,9 +151,7 @@ class trace:
     @property
     def profile(self) -> Profile:
         if self._profile is None:
-            raise MemvizError(
-                "There is no profile yet. Read it after the with block has ended without an error."
-            )
+            raise MemvizError("There is no profile yet. Read it after the with block has ended without an error.")
         return self._profile
 
     def __enter__(self) -> Self:

@@ -28,9 +28,7 @@ if TYPE_CHECKING:
 class Profile:
     """The memory of one step, measured or predicted. Sizes are in bytes."""
 
-    def __init__(
-        self, trace: Trace, estimator: Estimator | str, sizes: Mapping[str, int] | None = None
-    ) -> None:
+    def __init__(self, trace: Trace, estimator: Estimator | str, sizes: Mapping[str, int] | None = None) -> None:
         """Not public. `estimator` is the reason why there is none, if there is none."""
         self._trace, self._estimator_or_reason, self._sizes = trace, estimator, dict(sizes or {})
 
@@ -192,6 +190,4 @@ def positive_integer(name: str, value: Any) -> int:
 
 def check_device(device: Any) -> None:
     if device is not None and str(device).lower() != "cpu":
-        raise MemvizError(
-            f"memviz has no model of the device {str(device)!r}. Use 'cpu', the only one that it has."
-        )
+        raise MemvizError(f"memviz has no model of the device {str(device)!r}. Use 'cpu', the only one that it has.")

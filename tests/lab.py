@@ -30,9 +30,7 @@ def notebook_page(folder, cells, *, size=(1200, 1100)):
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, folder / "step.ipynb")
     with _server(folder) as (address, token), sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=chromium(), args=["--disable-background-networking"]
-        )
+        browser = playwright.chromium.launch(executable_path=chromium(), args=["--disable-background-networking"])
         page = browser.new_page(viewport=dict(zip(("width", "height"), size, strict=True)))
         page.set_default_timeout(_STARTUP_SECONDS * 1000)
         page.goto(f"{address}lab/tree/step.ipynb?token={token}")
@@ -46,9 +44,7 @@ def notebook_page(folder, cells, *, size=(1200, 1100)):
 
 
 def command(page, name, **arguments):
-    page.evaluate(
-        "async ([name, args]) => void await jupyterapp.commands.execute(name, args)", [name, arguments]
-    )
+    page.evaluate("async ([name, args]) => void await jupyterapp.commands.execute(name, args)", [name, arguments])
 
 
 def evaluate(page, expression):

@@ -20,10 +20,7 @@ def training(model, loss, optimizer=torch.optim.Adam):
 
 def blocks(width=128):
     return nn.Sequential(
-        *(
-            nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width), nn.GELU())
-            for _ in range(4)
-        )
+        *(nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width), nn.GELU()) for _ in range(4))
     )
 
 

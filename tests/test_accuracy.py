@@ -110,9 +110,7 @@ def lazy_module():
 @case()
 def sparse_embedding():
     model = nn.Embedding(5000, 128, sparse=True)
-    return training(
-        model, lambda batch, seq: model(torch.arange(batch) * 3).square().sum(), torch.optim.SparseAdam
-    )
+    return training(model, lambda batch, seq: model(torch.arange(batch) * 3).square().sum(), torch.optim.SparseAdam)
 
 
 @dataclasses.dataclass
@@ -195,9 +193,7 @@ def convolutions_whose_scratch_is_the_peak():
 
 @case((4, 24), (12, 48), tolerance=0.1)
 def channels_last():
-    model = nn.Sequential(
-        nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.ConvTranspose2d(32, 8, 2, 2)
-    )
+    model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.ConvTranspose2d(32, 8, 2, 2))
     return on_sequences(model.to(memory_format=torch.channels_last), lambda batch, seq: (batch, 16, seq, seq))
 
 
@@ -209,9 +205,7 @@ def lora_on_llama():
     config = LlamaConfig(
         vocab_size=300, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4
     )
-    return on_tokens(
-        get_peft_model(LlamaForCausalLM(config), LoraConfig(r=4, target_modules=["q_proj"])), 300
-    )
+    return on_tokens(get_peft_model(LlamaForCausalLM(config), LoraConfig(r=4, target_modules=["q_proj"])), 300)
 
 
 def true_peak(build, sizes):
@@ -235,9 +229,7 @@ def test_measured_and_predicted_peaks_are_the_allocators(name):
             assert profile.at_peak["total"].sum() == profile.timeline["total"].max() == profile.peak_bytes
 
 
-@pytest.mark.parametrize(
-    "name", ["plain", "checkpointing", "unrolled_cell", "attention_with_dropout", "lora_on_llama"]
-)
+@pytest.mark.parametrize("name", ["plain", "checkpointing", "unrolled_cell", "attention_with_dropout", "lora_on_llama"])
 def test_a_prediction_puts_memory_in_the_same_layers_as_a_measurement(name):
     build, (batch, seq), _, _ = CASES[name]
     step = build()
@@ -256,6 +248,4 @@ def test_the_lstm_workspace_is_the_kernels(sizes):
     steps, batch, inputs, hidden = sizes
     model = nn.LSTM(inputs, hidden)
     measured = memviz.profile(lambda: model(torch.zeros(steps, batch, inputs))[0].sum().backward())
-    assert measured.what_if().layers["activations"].sum() == pytest.approx(
-        measured.layers["activations"].sum(), abs=64
-    )
+    assert measured.what_if().layers["activations"].sum() == pytest.approx(measured.layers["activations"].sum(), abs=64)

@@ -80,9 +80,7 @@ def test_a_length_past_the_position_table_is_refused_with_the_layer():
 
 def test_a_fixed_flatten_bounds_the_length_on_both_sides():
     setup = "net = nn.Sequential(nn.Conv1d(4, 8, 1), nn.MaxPool1d(10), nn.Flatten(), nn.Linear(40, 2))\n"
-    measured = Notebook(setup + OPTIMIZER + "x = torch.randn(6, 4, 52)").profile(
-        "loss = net(x).sum()" + UPDATE
-    )
+    measured = Notebook(setup + OPTIMIZER + "x = torch.randn(6, 4, 52)").profile("loss = net(x).sum()" + UPDATE)
     assert measured.max_seq("1GiB") == 59
     with pytest.raises(memviz.MemvizError, match=r"fails in net\.3"):
         measured.what_if(seq=49)

@@ -16,9 +16,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     setup, cell = IDIOMS["earlier tensors"].at((12, 40))
-    setup += (
-        f"net.mix = nn.Sequential()\nnet.mix.add_module({MARKUP!r}, nn.Linear(32, 96))\nimport memviz, time"
-    )
+    setup += f"net.mix = nn.Sequential()\nnet.mix.add_module({MARKUP!r}, nn.Linear(32, 96))\nimport memviz, time"
     cells = ["%load_ext memviz" + IMPORTS + setup, "%%memprofile -o p\n" + cell]
     with lab.notebook_page(tmp_path_factory.mktemp("lab"), cells) as page:
         expect(page.locator(".memviz-basis")).to_have_text("measured")

@@ -137,12 +137,7 @@ def test_nothing_is_printed_or_logged(capfd, caplog):
 
 
 def test_a_step_in_an_imported_module_is_isolated(tmp_path, monkeypatch):
-    source = (
-        IMPORTS
-        + SETUP
-        + "history = []\ndef step():\n"
-        + "".join(f"    {line}\n" for line in STEP.splitlines())
-    )
+    source = IMPORTS + SETUP + "history = []\ndef step():\n" + "".join(f"    {line}\n" for line in STEP.splitlines())
     (tmp_path / "my_training.py").write_text(source + "    history.append(loss.item())")
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("my_training")

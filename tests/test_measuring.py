@@ -98,9 +98,7 @@ def test_the_loss_has_a_row_with_its_line():
 
 
 def test_a_cell_called_200_times_is_one_row():
-    layers = memviz.profile(
-        on_sequences(Unrolled(), lambda batch, seq: (batch, seq, 16)), batch=2, seq=200
-    ).layers
+    layers = memviz.profile(on_sequences(Unrolled(), lambda batch, seq: (batch, seq, 16)), batch=2, seq=200).layers
     assert layers.loc["model.cell", "calls"] == 200
     assert layers.loc["model.cell", "parameters"] == 4 * 64 * (16 + 64 + 2) * 4
 
@@ -120,9 +118,7 @@ def test_a_lazy_parameter_is_filed_under_parameters():
 
 def test_a_sparse_gradient_is_its_values_and_indices():
     model = nn.Embedding(20000, 256, sparse=True)
-    step = training(
-        model, lambda batch, seq: model(torch.arange(4096)).square().sum(), torch.optim.SparseAdam
-    )
+    step = training(model, lambda batch, seq: model(torch.arange(4096)).square().sum(), torch.optim.SparseAdam)
     assert memviz.profile(step).layers.loc["model", "gradients"] == 4096 * (256 * 4 + 8)
 
 
@@ -147,12 +143,8 @@ def test_a_compiled_model_is_measured_compiled_and_predicted_eager():
 
 
 def test_gradients_that_the_step_frees_first_do_not_pile_up():
-    notebook = Notebook(
-        "net, x = nn.Linear(1024, 1024, bias=False), torch.ones(1, 1024)\nnet(x).sum().backward()"
-    )
-    assert notebook.profile("net.zero_grad()\nnet(x).sum().backward()").peak_bytes == pytest.approx(
-        8 * MIB, rel=0.01
-    )
+    notebook = Notebook("net, x = nn.Linear(1024, 1024, bias=False), torch.ones(1, 1024)\nnet(x).sum().backward()")
+    assert notebook.profile("net.zero_grad()\nnet(x).sum().backward()").peak_bytes == pytest.approx(8 * MIB, rel=0.01)
 
 
 def test_what_the_step_does_not_use_is_not_counted():

@@ -73,9 +73,7 @@ def test_sizes_that_the_model_rejects_are_skipped():
 
 def test_a_prediction_that_misses_the_recording_says_so():
     notebook = Notebook("net, x = nn.Linear(4, 4), torch.ones(8, 4)")
-    measured = notebook.profile(
-        "loss = net(x).square().sum() + 5\nif loss.item() > 2:\n    torch.zeros(2**20)"
-    )
+    measured = notebook.profile("loss = net(x).square().sum() + 5\nif loss.item() > 2:\n    torch.zeros(2**20)")
     (warning,) = measured.what_if(batch=16).warnings
     assert "where it measured 4.00 MiB" in warning
     assert any("taken as 1" in note for note in measured.what_if().notes)
@@ -84,7 +82,7 @@ def test_a_prediction_that_misses_the_recording_says_so():
 def test_a_mask_that_depends_on_weights_is_an_upper_bound_with_a_warning():
     notebook = Notebook("net, x = nn.Linear(4, 1000), torch.randn(100, 4)")
     predicted = notebook.profile("out = net(x)\nkept = out[out > 0]", dry=True, steps=1)
-    assert predicted.layers.loc["kept, line 2", "activations"] == 100 * 1000 * 4
+    assert predicted.layers.loc["kept, line 2", "activations"] == 100 * 1000 * (4 + 1)  # Values and the saved mask.
     assert "upper bound" in predicted.warnings[0]
 
 
@@ -94,9 +92,7 @@ def test_a_dry_convolution_warns_that_scratch_is_missing():
 
 
 def test_a_cell_that_cannot_run_twice_gives_its_first_round_with_a_warning():
-    measured = Notebook("net, x = nn.Linear(4, 4), torch.ones(8, 4)").profile(
-        "net(x).sum().backward()\ndel x"
-    )
+    measured = Notebook("net, x = nn.Linear(4, 4), torch.ones(8, 4)").profile("net(x).sum().backward()\ndel x")
     assert "cannot run twice" in measured.what_if(batch=3).warnings[0]
 
 

@@ -38,9 +38,7 @@ def measure_growth(first: Trace, second: Trace, ratio: float) -> Growth:
 
     def powers(before: Column, after: Column) -> dict[str, Powers]:
         others = {layer.path: row for layer, row in zip(second.layers, after, strict=True)}
-        after = np.array(
-            [others.get(layer.path, row) for layer, row in zip(first.layers, before, strict=True)]
-        )
+        after = np.array([others.get(layer.path, row) for layer, row in zip(first.layers, before, strict=True)])
         factors = np.where((before > 0) & (after > 0), after / np.maximum(before, 1), 1)
         table = (np.log(factors) / math.log(ratio)).clip(0, None).round(2)
         return {layer.path: row for layer, row in zip(first.layers, table, strict=True)}

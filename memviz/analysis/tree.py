@@ -23,9 +23,7 @@ class Tree:
 
     def name(self, row: int) -> str:
         layer = self.layers[row]
-        return (
-            layer.path if layer.parent == NO_LAYER else layer.path[len(self.layers[layer.parent].path) + 1 :]
-        )
+        return layer.path if layer.parent == NO_LAYER else layer.path[len(self.layers[layer.parent].path) + 1 :]
 
     def repeats(self, row: int) -> int:
         """Return how many blocks of one type a container holds, or 0 if it is not such a container."""
@@ -38,9 +36,7 @@ class Tree:
         """False for a row that holds nothing, and for a line of code that holds only a scalar or two."""
         layer, total = self.layers[row], self.highest[row].sum()
         is_line = layer.parent == NO_LAYER and not layer.calls and row not in self.children
-        return bool(layer.shares) or bool(
-            total > (min(_A_FEW_SCALARS, self.highest.max() // 100) if is_line else 0)
-        )
+        return bool(layer.shares) or bool(total > (min(_A_FEW_SCALARS, self.highest.max() // 100) if is_line else 0))
 
     def first_run(self, row: int) -> int | None:
         """Return a row's rank in order of execution. A container takes its first child's."""
@@ -69,9 +65,7 @@ class Tree:
             closed.remove(row)
             children = [child for child in self.children.get(row, []) if totals[child]]
             is_root = self.layers[row].parent == NO_LAYER
-            is_worthwhile = (
-                len(children) - 1 <= room and not self.repeats(row) and totals[row] > totals.max() / 20
-            )
+            is_worthwhile = len(children) - 1 <= room and not self.repeats(row) and totals[row] > totals.max() / 20
             if children and (is_root or is_worthwhile):
                 opened.add(row)
                 closed += children

@@ -11,7 +11,7 @@ import torch
 
 from memviz.errors import MemvizError
 
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH = "2.11.0a0"
 
 if torch.__version__ < OLDEST_TORCH:
     raise MemvizError(f"memviz needs torch 2.11 or newer, and found {torch.__version__}. Upgrade torch.")
@@ -95,9 +95,7 @@ def keeps_saved_tensors(node: Any, most_nodes: int = 50) -> bool:
     nodes = [node]
     for each in nodes:
         for name in dir(each):
-            if name.startswith("_raw_saved_") and isinstance(
-                getattr(getattr(each, name), "data", None), torch.Tensor
-            ):
+            if name.startswith("_raw_saved_") and isinstance(getattr(getattr(each, name), "data", None), torch.Tensor):
                 return True
         nodes += [child for child, _ in each.next_functions if child is not None][: most_nodes - len(nodes)]
     return False

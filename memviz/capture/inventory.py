@@ -54,9 +54,7 @@ class Inventory:
         for number, (label, optimizer) in enumerate(holdings.optimizers):
             self._add_optimizer(optimizer, _variable_name(label), ("optimizer", number))
         in_models = {id(tensor) for tensor, *_ in self._model_claims()}
-        trained = {
-            id(parameter) for _, optimizer in holdings.optimizers for parameter in _parameters(optimizer)
-        }
+        trained = {id(parameter) for _, optimizer in holdings.optimizers for parameter in _parameters(optimizer)}
         loose = [
             (("tensor", number), label, tensor)
             for number, (label, tensor) in enumerate(holdings.tensors)
@@ -81,9 +79,7 @@ class Inventory:
     @property
     def needs_operands(self) -> bool:
         """Whether only the operators' operands can tell which holders the step uses. Recording them is slow."""
-        weights = {holder for _, _, _, holder in self._model_claims()} | {
-            holder for *_, holder in self._leaves
-        }
+        weights = {holder for _, _, _, holder in self._model_claims()} | {holder for *_, holder in self._leaves}
         is_one_whole = len(weights) <= 1 or any(weights <= trained for trained in self._trains.values())
         return bool(self._loose_holders) or not is_one_whole
 
@@ -150,9 +146,7 @@ class Inventory:
 
     def use_all_weights(self) -> None:
         """Count the one model in reach even if it is never called, as when its weights are used directly."""
-        self.used.update(
-            holder for _, category, _, holder in self._claims() if category != Category.OPTIMIZER
-        )
+        self.used.update(holder for _, category, _, holder in self._claims() if category != Category.OPTIMIZER)
 
     def _add_model(self, model: nn.Module, name: str | None, parent: int, holder: Hashable) -> None:
         owners: dict[int, int] = {}
@@ -197,9 +191,7 @@ class Inventory:
                 for parameter in parameters:
                     yield from _leaf_claims(parameter, row, holder)
                 # An attribute with a graph is an activation that the module kept.
-                yield from (
-                    (buffer, Category.BUFFERS, row, holder) for buffer in buffers if buffer.grad_fn is None
-                )
+                yield from ((buffer, Category.BUFFERS, row, holder) for buffer in buffers if buffer.grad_fn is None)
 
     def _claims(self) -> Iterator[_Claim]:
         claims = list(self._model_claims())
@@ -227,9 +219,7 @@ class Inventory:
     def _watch(self, storage: torch.UntypedStorage) -> None:
         # The allocator does not report the end of a storage that is older than the profiler.
         address = storage.data_ptr()
-        self._watches[address] = weakref.ref(
-            storage, lambda _: self._post(self._ledger.free_inherited, address)
-        )
+        self._watches[address] = weakref.ref(storage, lambda _: self._post(self._ledger.free_inherited, address))
 
 
 def _apply(function: Callable[..., None], calls: list[tuple[Any, ...]]) -> None:

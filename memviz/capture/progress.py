@@ -69,9 +69,7 @@ class Progress:
                 shapes = tuple(tuple(tensor.shape) for tensor in inputs)
                 if args and isinstance(args[0], PackedSequence):
                     shapes = (_padded_shape(args[0]), *shapes[1:])
-                self.calls.append(
-                    ModelCall(path, shapes, is_integer, torch.is_grad_enabled(), self.backward_passes)
-                )
+                self.calls.append(ModelCall(path, shapes, is_integer, torch.is_grad_enabled(), self.backward_passes))
 
 
 def _padded_shape(packed: PackedSequence) -> Shape:

@@ -31,20 +31,13 @@ class Holdings:
 
     def loose_tensors(self) -> list[tuple[int, str, torch.Tensor]]:
         """Return the number and name of each tensor that no model or optimizer owns."""
-        owned = [
-            tensor
-            for _, module in self.modules
-            for group in internals.own_tensors(module)
-            for tensor in group
-        ]
+        owned = [tensor for _, module in self.modules for group in internals.own_tensors(module) for tensor in group]
         for _, optimizer in self.optimizers:
             owned += [parameter for group in optimizer.param_groups for parameter in group["params"]]
             owned += [tensor for state in optimizer.state.values() for tensor in tensors_in(state)]
         identities = set(map(id, owned))
         return [
-            (number, label, each)
-            for number, (label, each) in enumerate(self.tensors)
-            if id(each) not in identities
+            (number, label, each) for number, (label, each) in enumerate(self.tensors) if id(each) not in identities
         ]
 
 
@@ -205,9 +198,7 @@ class Reach:
 
 
 def _is_state(member: Any) -> bool:
-    return isinstance(member, CACHED_FUNCTION) or not (
-        isinstance(member, type) or hasattr(type(member), "__get__")
-    )
+    return isinstance(member, CACHED_FUNCTION) or not (isinstance(member, type) or hasattr(type(member), "__get__"))
 
 
 def _unwrapped(member: Any) -> Iterator[Any]:

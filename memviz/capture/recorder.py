@@ -62,9 +62,7 @@ class Recorder:
         self._reader.reads_operands = inventory.needs_operands
         if not inventory.needs_operands:
             inventory.use_all_weights()
-        self._profiler = torch.autograd.profiler.profile(
-            profile_memory=True, record_shapes=self._reader.reads_operands
-        )
+        self._profiler = torch.autograd.profiler.profile(profile_memory=True, record_shapes=self._reader.reads_operands)
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.native_warnings_off())
             stack.enter_context(_quietly(self._profiler))
@@ -86,9 +84,7 @@ class Recorder:
         del self._profiler
         module_rows = tracker.inventory.close()
         if not self._reader.operators and not tracker.ledger.tick:
-            raise MemvizError(
-                "The step did no tensor work, so there is nothing to profile. Run the model in it."
-            )
+            raise MemvizError("The step did no tensor work, so there is nothing to profile. Run the model in it.")
         span = tracker.ledger.span(tracker.inventory.used, 0, tracker.ledger.tick)
         trace = tracker.rows.build_trace(tracker.rows.take_layers(), span, module_rows, measured=True)
         warnings = [*self._warnings, *tracker.inventory.warnings]
@@ -115,9 +111,7 @@ class Recorder:
             function(*arguments)
 
     def _cut_long_loop(self) -> None:
-        is_between_steps = (
-            self.progress.backward_passes > self._passes_at_last_forward or not torch.is_grad_enabled()
-        )
+        is_between_steps = self.progress.backward_passes > self._passes_at_last_forward or not torch.is_grad_enabled()
         self._passes_at_last_forward = self.progress.backward_passes
         if is_between_steps and len(self._posted) > MOST_MARKS:
             self._warnings.append(

@@ -83,18 +83,14 @@ class Rows:
     def take_layers(self) -> tuple[Layer, ...]:
         """Return the rows as they stand, and count calls from zero again."""
         layers = tuple(
-            Layer(
-                row.path, row.type, row.parent, row.calls, row.output_shape, row.first_run, tuple(row.shares)
-            )
+            Layer(row.path, row.type, row.parent, row.calls, row.output_shape, row.first_run, tuple(row.shares))
             for row in self.all
         )
         for row in self.all:
             row.calls = 0
         return layers
 
-    def build_trace(
-        self, layers: tuple[Layer, ...], span: Span, used_modules: set[int], measured: bool
-    ) -> Trace:
+    def build_trace(self, layers: tuple[Layer, ...], span: Span, used_modules: set[int], measured: bool) -> Trace:
         """Return a trace with a row for each module of the models in use, and for whatever else holds memory."""
         every = span.allocations
         # Rows made after `layers` was taken can own a storage that was made before.

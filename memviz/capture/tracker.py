@@ -26,8 +26,7 @@ from memviz.record.trace import NO_LAYER, Phase
 LOSS_FUNCTIONS = frozenset(
     id(function.__code__)
     for name, function in vars(nn.functional).items()
-    if isinstance(function, FunctionType)
-    and (name.endswith("_loss") or "cross_entropy" in name or name == "kl_div")
+    if isinstance(function, FunctionType) and (name.endswith("_loss") or "cross_entropy" in name or name == "kl_div")
 )
 """The ids of the code objects of PyTorch's loss functions."""
 
@@ -95,11 +94,7 @@ class Tracker:
                 self._move(first_node)
         elif not self._optimizers and not self._backward_depth:
             user_frame = next(user_frames(frame), None)
-            line = (
-                self._line
-                if user_frame is None
-                else self.rows.for_line(user_frame.f_code, user_frame.f_lineno)
-            )
+            line = self._line if user_frame is None else self.rows.for_line(user_frame.f_code, user_frame.f_lineno)
             if line != self._line:
                 self._line = line
                 self._move(first_node)

@@ -72,9 +72,7 @@ def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
 def _slots(cls: type) -> Iterator[tuple[str, MemberDescriptorType]]:
     for base in cls.__mro__:
         if "__slots__" in vars(base):
-            yield from (
-                (name, slot) for name, slot in vars(base).items() if type(slot) is MemberDescriptorType
-            )
+            yield from ((name, slot) for name, slot in vars(base).items() if type(slot) is MemberDescriptorType)
 
 
 def attributes_of(instance: Any) -> dict[str, Any]:
@@ -92,9 +90,7 @@ def defaults_of(function: FunctionType) -> dict[str, Any]:
 
 def _positional_defaults(function: FunctionType) -> dict[str, Any]:
     code, defaults = function.__code__, function.__defaults__ or ()
-    return dict(
-        zip(code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount], defaults, strict=False)
-    )
+    return dict(zip(code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount], defaults, strict=False))
 
 
 def _set_default(function: FunctionType, name: str, value: Any) -> None:

@@ -32,9 +32,7 @@ def cannot_copy(error: Exception) -> str:
 
 
 class Capsule:
-    def __init__(
-        self, values: dict[str, Any], reach: Reach, namespace: dict[str, Any], *, is_dry: bool
-    ) -> None:
+    def __init__(self, values: dict[str, Any], reach: Reach, namespace: dict[str, Any], *, is_dry: bool) -> None:
         self.feeds = Feeds(is_dry=is_dry)
         self.random_state = RandomState()
         self._roots = [variable for _, variable in reach.roots]

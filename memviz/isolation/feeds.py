@@ -135,9 +135,7 @@ class Feeds:
 class _Tap:
     """Takes a generator's place in its variable, since a generator's own methods cannot be wrapped."""
 
-    def __init__(
-        self, generator: Generator[Any, Any, Any], fetch: Callable[[Any, Callable[[], Any]], Any]
-    ) -> None:
+    def __init__(self, generator: Generator[Any, Any, Any], fetch: Callable[[Any, Callable[[], Any]], Any]) -> None:
         self.generator, self._fetch = generator, fetch
 
     def __iter__(self) -> Self:

@@ -182,9 +182,7 @@ def _empty_code(free_variables: tuple[str, ...]) -> Any:
 
 
 def _importer(original: Callable[..., Any]) -> Callable[..., Any]:
-    def import_module(
-        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> Any:
+    def import_module(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if _fence.is_up and not level:
             if boundaries.is_outlet_module(name) and is_user_namespace(globals or {"__spec__": True}):
                 return STUB

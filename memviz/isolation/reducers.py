@@ -37,9 +37,7 @@ def native_base(cls: type) -> type:
 
 def _is_native(cls: type) -> bool:
     immutable_type_flag = 1 << 8
-    return bool(cls.__flags__ & immutable_type_flag) or isinstance(
-        vars(cls).get("__new__"), BuiltinFunctionType
-    )
+    return bool(cls.__flags__ & immutable_type_flag) or isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
 
 
 def reduce_plain_instance(instance: Any, base: Any) -> Reduction | None:

@@ -127,9 +127,7 @@ class _Pickler(pickle.Pickler):
         if cls in _CONTAINERS:
             if cls is dict and "__builtins__" in value:  # A module's or a notebook's globals.
                 return self._refer(value, _Shared(value))
-            return (
-                self._refer(value, _Shallow(copy.copy(value))) if len(value) > boundaries.MOST_ITEMS else None
-            )
+            return self._refer(value, _Shallow(copy.copy(value))) if len(value) > boundaries.MOST_ITEMS else None
         if cls in (pd.DataFrame, pd.Series):
             return self._refer(value, _Shallow(copy.copy(value)))
         if cls in (TensorSpec, SparseSpec, Deferred, _Shared):
@@ -195,9 +193,7 @@ class _Pickler(pickle.Pickler):
 
 def _is_never_copied(cls: type) -> bool:
     # A twin's finalizer could release a handle that the original still uses.
-    owns_a_resource = (
-        hasattr(cls, "__del__") and not boundaries.is_user_class(cls) and "tqdm" not in cls.__module__
-    )
+    owns_a_resource = hasattr(cls, "__del__") and not boundaries.is_user_class(cls) and "tqdm" not in cls.__module__
     is_machinery = str(cls.__module__).startswith(_TORCH_REGISTRIES)
     return is_machinery or issubclass(cls, _IMMUTABLE) or boundaries.is_data_source(cls) or owns_a_resource
 

@@ -53,9 +53,7 @@ class Describer:
     def describe(self, tensor: torch.Tensor) -> TensorSpec | SparseSpec:
         is_wrapper = hasattr(tensor, "__tensor_flatten__")
         if tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn or is_wrapper:
-            raise MemvizError(
-                "it holds a nested, quantized or wrapper tensor, which memviz cannot run on shapes"
-            )
+            raise MemvizError("it holds a nested, quantized or wrapper tensor, which memviz cannot run on shapes")
         if tensor.layout is not torch.strided:
             return SparseSpec(tensor.detach() if self._is_batch else tensor.detach().clone())
         shape, stride, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
@@ -83,9 +81,7 @@ class Describer:
         is_float = tensor.is_floating_point() or tensor.is_complex()
         if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or not storages_of(tensor):
             return False
-        if size > min(
-            self._bytes_left, (_MOST_FLOATS if is_float else _MOST_INTEGERS) * tensor.element_size()
-        ):
+        if size > min(self._bytes_left, (_MOST_FLOATS if is_float else _MOST_INTEGERS) * tensor.element_size()):
             return False
         self._bytes_left -= size
         return True
@@ -94,5 +90,5 @@ class Describer:
 def _gather(tensor: torch.Tensor) -> bytes:
     """Return the values of a view in order. `Tensor.numpy` would mark its storage as not resizable."""
     item = tensor.element_size()
-    first = np.frombuffer((ctypes.c_char * item).from_address(tensor.data_ptr()), dtype=f"V{item}")
+    first = np.frombuffer(memoryview((ctypes.c_char * item).from_address(tensor.data_ptr())), dtype=f"V{item}")
     return as_strided(first, tensor.shape, [step * item for step in tensor.stride()]).tobytes()

@@ -52,15 +52,11 @@ class MemoryMagics(Magics):
             raise MemvizError(f"%%memprofile does not understand {statement!r}. Put code below it. {_USAGE}")
         source = statement if cell is None else _with_editor_line_numbers(cell, shell.transform_cell(cell))
         if not source.strip():
-            raise MemvizError(
-                "%memprofile has no code to run. Put a training step after it, or below %%memprofile."
-            )
+            raise MemvizError("%memprofile has no code to run. Put a training step after it, or below %%memprofile.")
 
         file = shell.compile.cache(source, shell.displayhook.prompt_count)
         tree = shell.transform_ast(shell.compile.ast_parse(source, file))
-        given = {
-            name: axis for name, axis in (("batch", options.batch), ("seq", options.seq)) if axis is not None
-        }
+        given = {name: axis for name, axis in (("batch", options.batch), ("seq", options.seq)) if axis is not None}
         profile, value = run_step(
             cell_step(tree, file, shell.user_global_ns, local_ns),
             given,
@@ -83,9 +79,7 @@ def _parse(line: str) -> tuple[argparse.Namespace, str]:
         words.append(word[1:-1] if len(word) > 1 and word[0] == word[-1] in "'\"" else word)
         rest = "".join(following)
     options = _parser.parse_args(words)
-    if options.output is not None and (
-        not options.output.isidentifier() or keyword.iskeyword(options.output)
-    ):
+    if options.output is not None and (not options.output.isidentifier() or keyword.iskeyword(options.output)):
         raise MemvizError(f"-o needs a variable's name, not {options.output!r}.")
     for name in ("batch", "seq"):
         if (getattr(options, name) or "").isdigit():

@@ -44,9 +44,7 @@ class Axis:
         return tuple(labels.values())
 
     def turns(self, target: int) -> list[Turn]:
-        return [
-            Turn(knob, self.size, target, self.name == "seq") for knob in self.knobs if target != self.size
-        ]
+        return [Turn(knob, self.size, target, self.name == "seq") for knob in self.knobs if target != self.size]
 
     def expected_extent(self, recorded: Anchor, target: int) -> int:
         assert self.dim is not None
@@ -65,9 +63,7 @@ class _Accepted(NamedTuple):
 
 
 class AxisFinder:
-    def __init__(
-        self, baseline: Outcome, integers: Sequence[Knob], probe: Callable[[Setting], Outcome]
-    ) -> None:
+    def __init__(self, baseline: Outcome, integers: Sequence[Knob], probe: Callable[[Setting], Outcome]) -> None:
         self._baseline, self._integers, self._probe = baseline, integers, probe
         self._anchor = find_anchor(baseline.calls)
         self._failure: str | None = None
@@ -95,9 +91,7 @@ class AxisFinder:
         return Candidates(name, guess.size, dim, self._integers, self._baseline.sources, taken, flat_size)
 
     def _inferred_plans(self, name: str, other: Axis | None, taken: Plan) -> Iterator[tuple[Plan, _Guess]]:
-        guesses = list(
-            dict.fromkeys(self._batch_guesses(other) if name == "batch" else self._seq_guesses(other))
-        )
+        guesses = list(dict.fromkeys(self._batch_guesses(other) if name == "batch" else self._seq_guesses(other)))
         for guess in guesses:
             yield from ((plan, guess) for plan in self._candidates(name, guess, taken).likely_plans())
         for guess in guesses:
@@ -116,9 +110,7 @@ class AxisFinder:
         if self._anchor is None:
             yield from (_Guess(size, None) for size in named)
             yield from (_Guess(size, None) for size in self._leading_sizes(Kind.BATCH))
-            yield from (
-                _Guess(size, None) for size in self._leading_sizes(Kind.EARLIER, Kind.NEW) if size > 1
-            )
+            yield from (_Guess(size, None) for size in self._leading_sizes(Kind.EARLIER, Kind.NEW) if size > 1)
             return
         shape = self._anchor.shape
         dims = [0, 1] if len(shape) > 2 or (len(shape) == 2 and self._anchor.is_integer) else [0]
@@ -129,16 +121,12 @@ class AxisFinder:
         dims = [dim for dim in dims if not seq or dim != seq.dim]
         for dim in dims[:1]:
             # The model may get two views of each example, or a part of the batch at a time.
-            related = [
-                size for size in (*named, *self._leading_sizes(Kind.BATCH)) if _divides(size, shape[dim])
-            ]
+            related = [size for size in (*named, *self._leading_sizes(Kind.BATCH)) if _divides(size, shape[dim])]
             yield from (_Guess(size, dim) for size in ([shape[dim]] if shape[dim] in related else related))
         yield from (_Guess(shape[dim], dim) for dim in dims)
         for dim in dims[:1]:
             sizes = self._leading_sizes(Kind.EARLIER, Kind.NEW)
-            yield from (
-                _Guess(size, dim) for size in sizes if _divides(size, shape[dim]) and size <= 16 * shape[dim]
-            )
+            yield from (_Guess(size, dim) for size in sizes if _divides(size, shape[dim]) and size <= 16 * shape[dim])
 
     def _leading_sizes(self, *kinds: Kind) -> list[int]:
         return [each.shape[0] for each in self._baseline.sources if each.address[0] in kinds and each.shape]
@@ -204,9 +192,7 @@ class AxisFinder:
         if shape is None:
             raise MemvizError(f"'{match[1]}' is not a tensor that the step uses. Name one that is.")
         if not -len(shape) <= int(match[2]) < len(shape):
-            raise MemvizError(
-                f"'{match[1]}' has shape {shape}, so no dimension {match[2]}. Name one that it has."
-            )
+            raise MemvizError(f"'{match[1]}' has shape {shape}, so no dimension {match[2]}. Name one that it has.")
         dim = int(match[2]) % len(shape)
         return (Knob(source.address, f"{source.label}:{dim}", shape[dim], dim),) if source else (), shape[dim]
 
@@ -257,12 +243,7 @@ class AxisFinder:
 
     def _steep_growth(self, axis: Axis, target: int, probe: Outcome) -> Iterator[str]:
         anchor = self._anchor
-        if (
-            axis.name != "batch"
-            or not anchor
-            or self._baseline.sequence_batch
-            or len(anchor.shape) not in (2, 3)
-        ):
+        if axis.name != "batch" or not anchor or self._baseline.sequence_batch or len(anchor.shape) not in (2, 3):
             return
         if len(anchor.shape) == 2 and not anchor.is_integer:
             return

@@ -97,9 +97,7 @@ class Estimator:
         finder = AxisFinder(self._checked_baseline(), self._integers, lambda setting: self._rerun(setting, 1))
         other = "seq" if name == "batch" else "batch"
         # Batch is found first, unless only the length was named.
-        goes_second = (name == "seq") != (
-            isinstance(self._given.get("seq"), str) and "batch" not in self._given
-        )
+        goes_second = (name == "seq") != (isinstance(self._given.get("seq"), str) and "batch" not in self._given)
         known = self.axis(other) if goes_second and self.size(other) else None
         try:
             return finder.find(name, given, known)
@@ -155,16 +153,12 @@ class Estimator:
         asked = " and ".join(f"{NOUNS[name]} {size:,}" for name, size in sizes.items())
         if max(sizes.values()) > LARGEST_SIZE:
             raise TooLargeError(f"memviz cannot simulate {asked}. Ask about a size up to {LARGEST_SIZE:,}.")
-        outcome = self._rerun(
-            Setting(turn for name, size in sizes.items() for turn in self.axis(name).turns(size))
-        )
+        outcome = self._rerun(Setting(turn for name, size in sizes.items() for turn in self.axis(name).turns(size)))
         failure = outcome.failure
         if failure and isinstance(failure.error, TooLargeError):
             raise TooLargeError(str(failure.error))
         if failure and not outcome.traces:
-            raise SizeRejectedError(
-                f"The step cannot take {asked}: it fails {failure}. Ask about a size that it can."
-            )
+            raise SizeRejectedError(f"The step cannot take {asked}: it fails {failure}. Ask about a size that it can.")
         self._check_model_input(outcome, sizes, asked)
         return outcome
 

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] | None = None) -> "Layout":
         """Return a layout without gaps: contiguous, or with dimensions in the order of the strides `like`."""
-        inner_first = sorted(reversed(range(len(shape))), key=lambda dim: like[dim] if like else 0)
+        inner_first = sorted(range(len(shape)), key=lambda dim: (like[dim] if like else 0, -dim))
         stride, elements = [0] * len(shape), 1
         for dim in inner_first:
             stride[dim] = max(elements, 1)

@@ -71,7 +71,5 @@ def _holds_any(holder: Any, addresses: set[int], depth: int) -> bool:
         return any(storage.data_ptr() in addresses for storage in storages_of(holder))
     is_container = type(holder) in (CACHED_FUNCTION, dict, list, tuple)
     return (
-        is_container
-        and depth > 0
-        and any(_holds_any(each, addresses, depth - 1) for each in gc.get_referents(holder))
+        is_container and depth > 0 and any(_holds_any(each, addresses, depth - 1) for each in gc.get_referents(holder))
     )

@@ -44,14 +44,13 @@ class Materials:
         if source is not None:
             resized = self._resize(tensor, *source)
             is_slice = spec.storage.is_torchs and tensor.nbytes * _SLICE_OF_A_DATASET < spec.storage.size
-            tensor = (
-                self._within(resized, spec.storage.size) if is_slice and resized is not tensor else resized
-            )
+            tensor = self._within(resized, spec.storage.size) if is_slice and resized is not tensor else resized
         if spec.cls is not torch.Tensor or (spec.requires_grad and not spec.has_graph):
             tensor = internals.as_subclass(spec.cls, tensor, spec.requires_grad and not spec.has_graph)
         if spec.has_graph:
             with torch.enable_grad():
-                tensor = _EarlierGraph.apply(tensor, torch.empty(0, device="cpu", requires_grad=True))
+                anchor = torch.empty(0, device="cpu", requires_grad=True)
+                tensor = _EarlierGraph.apply(tensor, anchor)  # type: ignore[no-untyped-call]
         return tensor
 
     def duplicate(self, tensor: torch.Tensor) -> torch.Tensor:

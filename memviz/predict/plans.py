@@ -85,9 +85,7 @@ class Candidates:
         if self.size == 1:
             return  # Too many things equal 1.
         named = tuple(knob for knob in self._integers() if is_named_for(self.axis, knob))
-        unnamed = [
-            knob for knob in self._integers() if knob not in named and knob.address[0] is not Kind.LIST
-        ]
+        unnamed = [knob for knob in self._integers() if knob not in named and knob.address[0] is not Kind.LIST]
         lists = tuple(knob for knob in self._integers() if knob.address[0] is Kind.LIST)
         older, new = self._tensors(Kind.EARLIER, Kind.BATCH), self._tensors(Kind.NEW)
         literals = tuple(knob for knob in unnamed if knob.address[0] is Kind.LITERAL)
@@ -107,17 +105,13 @@ class Candidates:
     def _integers(self) -> list[Knob]:
         taken = {knob.address for knob in self.taken}
         return [
-            knob
-            for knob in self.integers
-            if self._fits(knob.size) and knob.address not in taken and knob.dim != VALUES
+            knob for knob in self.integers if self._fits(knob.size) and knob.address not in taken and knob.dim != VALUES
         ]
 
     def _listed_lengths(self) -> Plan:
         taken = {knob.address for knob in self.taken}
         return tuple(
-            each
-            for each in self.integers
-            if each.dim == VALUES and each.address in taken and self._fits(each.size)
+            each for each in self.integers if each.dim == VALUES and each.address in taken and self._fits(each.size)
         )
 
     def _flattened(self) -> Plan:
@@ -129,10 +123,7 @@ class Candidates:
 
     def _tensors(self, *kinds: Kind, pick: str = "likeliest") -> Plan:
         return tuple(
-            knob
-            for source in self.sources
-            if source.address[0] in kinds
-            for knob in self._knobs(source, pick)
+            knob for source in self.sources if source.address[0] in kinds for knob in self._knobs(source, pick)
         )
 
     def _knobs(self, source: Source, pick: str) -> Iterator[Knob]:

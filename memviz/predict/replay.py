@@ -60,9 +60,7 @@ class Replay:
             self._last_trained[feed] = (passes, served)
         if served - self._last_trained[feed][1] < _MOST_EVALUATION_BATCHES:
             return False
-        self.notes[f"A loop with no backward pass was followed for {_MOST_EVALUATION_BATCHES} batches."] = (
-            None
-        )
+        self.notes[f"A loop with no backward pass was followed for {_MOST_EVALUATION_BATCHES} batches."] = None
         return True
 
     def _load(self, feed: Feed, snapshot: Snapshot) -> Any:

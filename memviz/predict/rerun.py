@@ -77,9 +77,7 @@ class _Steady(BaseException):
 
 def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = False) -> Outcome:
     """Run the step `rounds` times, or fewer if it is itself a loop and `exactly` is not set."""
-    importlib.import_module(
-        "torch._dynamo"
-    )  # Meta kernels import it, which must not happen behind the fence.
+    importlib.import_module("torch._dynamo")  # Meta kernels import it, which must not happen behind the fence.
     with _without_collection():
         run = _Run(script, setting)
         try:
@@ -144,9 +142,7 @@ class _Run:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[World]:
         script = self._script
-        sources = {
-            spec: ((Kind.EARLIER, number), label) for number, label, spec in script.capsule.loose_tensors
-        }
+        sources = {spec: ((Kind.EARLIER, number), label) for number, label, spec in script.capsule.loose_tensors}
         storages: dict[StorageSpec, torch.UntypedStorage] = {}
 
         def supply(spec: Any) -> Any:
@@ -169,9 +165,7 @@ class _Run:
         world.sizes.clear()
         if self._script.program.code is None:
             keywords = world.values["keywords"]
-            keywords.update(
-                {name: setting.integer((Kind.KEYWORD, name), size) for name, size in keywords.items()}
-            )
+            keywords.update({name: setting.integer((Kind.KEYWORD, name), size) for name, size in keywords.items()})
         literals = self._script.program.literals
         return [setting.integer((Kind.LITERAL, number), each.value) for number, each in enumerate(literals)]
 
@@ -244,17 +238,13 @@ class _Run:
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__context__
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-            error = TooLargeError(
-                "The step's own code needs more memory than there is. Ask about a smaller size."
-            )
+            error = TooLargeError("The step's own code needs more memory than there is. Ask about a smaller size.")
         return Failure(error, None if row == NO_LAYER else self._tracker.rows.all[row].path, line)
 
     def finish(self, leftovers: list[str]) -> Outcome:
         tracker, outcome = self._tracker, self.outcome
         if not outcome.failure and not self._simulator.operators:
-            raise MemvizError(
-                "The step did no tensor work, so there is nothing to profile. Run the model in it."
-            )
+            raise MemvizError("The step did no tensor work, so there is nothing to profile. Run the model in it.")
         used = tracker.inventory.used
         outcome.sources = tuple(
             source

@@ -79,9 +79,7 @@ def _or_one(call: Call, operand: Any) -> Any:
 def _selected(call: Call, mask: Tensor) -> int:
     if call.memory.knows(mask):
         return int(mask.count_nonzero())
-    call.warn(
-        "selects by a mask that depends on the weights. It was taken to select everything, an upper bound."
-    )
+    call.warn("selects by a mask that depends on the weights. It was taken to select everything, an upper bound.")
     return mask.numel()
 
 
@@ -148,9 +146,7 @@ def _pack(call: Call, padded: Tensor, lengths: Tensor, batch_first: bool) -> Any
     batch, steps = padded.shape[:2] if batch_first else reversed(padded.shape[:2])
     counts = _lengths(call, lengths, steps)
     if len(counts) != batch or max(counts) > steps or min(counts) < 1:
-        raise RuntimeError(
-            f"{len(counts)} lengths of up to {max(counts)} do not fit {batch} by {steps} steps"
-        )
+        raise RuntimeError(f"{len(counts)} lengths of up to {max(counts)} do not fit {batch} by {steps} steps")
     ends = torch.bincount(torch.tensor(counts, device="cpu"))
     batch_sizes = batch - ends.cumsum(0)[:-1]
     return Layout.dense((sum(counts), *padded.shape[2:]), padded.dtype), batch_sizes
@@ -170,9 +166,7 @@ def _ctc(call: Call, log_probs: Tensor, targets: Tensor, inputs: Any, outputs: A
     steps, batch, _ = log_probs.shape
     inputs, outputs = _lengths(call, inputs, steps), _lengths(call, outputs, min(targets.shape[-1], steps))
     if len(inputs) != batch or len(outputs) != batch or max(inputs) > steps:
-        raise RuntimeError(
-            f"{len(inputs)} lengths of up to {max(inputs)} do not fit {batch} by {steps} steps"
-        )
+        raise RuntimeError(f"{len(inputs)} lengths of up to {max(inputs)} do not fit {batch} by {steps} steps")
     if targets.dim() == 2 and targets.shape[0] != batch:
         raise RuntimeError(f"{targets.shape[0]} targets do not fit a batch of {batch}")
     alpha = Layout.dense((batch, steps, 2 * max(outputs) + 1), log_probs.dtype)
@@ -213,9 +207,7 @@ def _in_format_of(result: Layout, *operands: Tensor) -> Layout:
     """Return the result with channels last if an operand has them so."""
     rank = len(result.shape)
     memory_format = {4: torch.channels_last, 5: torch.channels_last_3d}.get(rank)
-    if memory_format and any(
-        x.is_contiguous(memory_format=memory_format) and not x.is_contiguous() for x in operands
-    ):
+    if memory_format and any(x.is_contiguous(memory_format=memory_format) and not x.is_contiguous() for x in operands):
         return Layout.dense(result.shape, result.dtype, like=(rank, 0, *range(rank - 2, 0, -1)))
     return Layout.dense(result.shape, result.dtype)
 

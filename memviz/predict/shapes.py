@@ -36,9 +36,7 @@ def signature(values: Any, ignores_numbers: bool, tensors: list[torch.Tensor]) -
     for value in values:
         if isinstance(value, torch.Tensor):
             tensors.append(value)
-            parts.append(
-                (value.shape, value.stride(), value.dtype) if value.layout is torch.strided else None
-            )
+            parts.append((value.shape, value.stride(), value.dtype) if value.layout is torch.strided else None)
         elif type(value) is float:
             parts.append(float if ignores_numbers else (value, float))
         elif type(value) is bool:

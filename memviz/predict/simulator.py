@@ -37,10 +37,8 @@ _operators: dict[int, Operator] = {}
 class Simulator(internals.TorchDispatchMode):
     """Never writes to a tensor that it did not make."""
 
-    def __init__(
-        self, tracker: Tracker, memory: Memory, scratch: Scratch | None, on_source: SourceHook
-    ) -> None:
-        super().__init__()
+    def __init__(self, tracker: Tracker, memory: Memory, scratch: Scratch | None, on_source: SourceHook) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
         self.notes: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
         self.operators = 0
@@ -121,12 +119,7 @@ class Simulator(internals.TorchDispatchMode):
                 self._refuse_foreign_training()
             if address in unknown and operator.reads_values and (address or operand.is_meta):
                 is_known = False
-        if (
-            is_known
-            and operator.is_value_dependent
-            and not operator.written
-            and operator.name != "aten::index"
-        ):
+        if is_known and operator.is_value_dependent and not operator.written and operator.name != "aten::index":
             return self._compute(operator, args, kwargs, counted)
 
         rule = RULES.get(operator.name) if not operator.written else None
@@ -153,7 +146,7 @@ class Simulator(internals.TorchDispatchMode):
             return self._compute(operator, args, kwargs, counted)
         for position, layout in prediction.resized:
             self._refuse_foreign(operands[position])
-            operands[position].set_(self._memory.ghost(layout))
+            operands[position].set_(self._memory.ghost(layout).untyped_storage(), 0, layout.shape, layout.stride)
         if operator.written:
             self._forget_targets(operator, args, kwargs)
         return self._build(prediction.results, operands, counted)
@@ -162,9 +155,7 @@ class Simulator(internals.TorchDispatchMode):
         if torch.is_grad_enabled() or self._node is not None:
             raise MemvizError(UNCOPIED_MODEL)
 
-    def _is_cheap(
-        self, operator: Operator, key: Any, args: Arguments, kwargs: Keywords, operands: Any
-    ) -> bool:
+    def _is_cheap(self, operator: Operator, key: Any, args: Arguments, kwargs: Keywords, operands: Any) -> bool:
         if any(operand.requires_grad for operand in operands):
             return False
         try:
@@ -212,9 +203,7 @@ class Simulator(internals.TorchDispatchMode):
 
     def _refuse_foreign(self, tensor: torch.Tensor) -> None:
         if self._memory.is_foreign(tensor) and all(each.resizable() for each in storages_of(tensor)):
-            raise MemvizError(
-                "The step reshapes in place a tensor that memviz could not copy. Keep it in a variable."
-            )
+            raise MemvizError("The step reshapes in place a tensor that memviz could not copy. Keep it in a variable.")
 
     def _build(self, results: Any, operands: list[torch.Tensor], counted: bool) -> Any:
         kind = type(results)
@@ -292,8 +281,4 @@ _UNSEEN_SCRATCH = (
 
 
 def _lacks_meta_kernel(error: RuntimeError) -> bool:
-    return (
-        isinstance(error, NotImplementedError)
-        or "meta tensor" in str(error).lower()
-        or "fake impl" in str(error)
-    )
+    return isinstance(error, NotImplementedError) or "meta tensor" in str(error).lower() or "fake impl" in str(error)

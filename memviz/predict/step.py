@@ -64,14 +64,10 @@ def function_step(function: Callable[..., Any], keywords: dict[str, int]) -> Ste
     return Step(Program(""), {"step": function, "keywords": keywords}, run)
 
 
-def cell_step(
-    tree: ast.Module, file: str, namespace: dict[str, Any], local: dict[str, Any] | None = None
-) -> Step:
+def cell_step(tree: ast.Module, file: str, namespace: dict[str, Any], local: dict[str, Any] | None = None) -> Step:
     """Return the step of a parsed cell. Its `run` returns the value of a final expression."""
     finder = _LiteralFinder()
-    adjustable = compile(
-        ast.fix_missing_locations(finder.visit(copy.deepcopy(tree))), file, "exec", dont_inherit=True
-    )
+    adjustable = compile(ast.fix_missing_locations(finder.visit(copy.deepcopy(tree))), file, "exec", dont_inherit=True)
     statements, last = tree.body[:], None
     if statements and isinstance(statements[-1], ast.Expr):
         last = compile(ast.Expression(statements.pop().value), file, "eval", dont_inherit=True)  # type: ignore[attr-defined]
@@ -83,9 +79,7 @@ def cell_step(
         exec(body, namespace, scope)
         return eval(last, namespace, scope) if last else None
 
-    values = (
-        {} if scope is namespace else {name: scope[name] for name in adjustable.co_names if name in scope}
-    )
+    values = {} if scope is namespace else {name: scope[name] for name in adjustable.co_names if name in scope}
     return Step(Program(file, adjustable, namespace, tuple(finder.literals)), values, run)
 
 
@@ -121,8 +115,6 @@ class _LiteralFinder(ast.NodeTransformer):
                 self._names[id(value)] = argument.arg
         elif isinstance(node, ast.Constant) and type(node.value) is int and node.value > 0:
             self.literals.append(Literal(self._names.get(id(node)), node.value, node.lineno))
-            look_up = ast.Subscript(
-                ast.Name(_LITERALS, ast.Load()), ast.Constant(len(self.literals) - 1), ast.Load()
-            )
+            look_up = ast.Subscript(ast.Name(_LITERALS, ast.Load()), ast.Constant(len(self.literals) - 1), ast.Load())
             return ast.copy_location(look_up, node)
         return self.generic_visit(node)

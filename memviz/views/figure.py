@@ -31,24 +31,18 @@ class _NotebookFigure(Figure):
 
 def draw_figure(subject: Subject) -> Figure:
     rows = subject.tree.overview(_MOST_ROWS)[:_MOST_ROWS]
-    cautions = [
-        line for text in subject.trace.warnings for line in textwrap.wrap(f"Warning: {text}", _LINE_LENGTH)
-    ]
+    cautions = [line for text in subject.trace.warnings for line in textwrap.wrap(f"Warning: {text}", _LINE_LENGTH)]
     bars_height = 0.3 * len(rows) + 0.3
     figure = _NotebookFigure(figsize=(9, bars_height + 3.2 + 0.2 * len(cautions)), layout="constrained")
     FigureCanvasAgg(figure)
     bars, timeline = figure.subplots(2, height_ratios=(bars_height, 1.7))
     # Users' names must not be read as mathematics.
-    figure.suptitle(
-        "\n".join([subject.headline, *cautions]), x=0.01, ha="left", fontsize=10.5, parse_math=False
-    )
+    figure.suptitle("\n".join([subject.headline, *cautions]), x=0.01, ha="left", fontsize=10.5, parse_math=False)
     _draw_bars(bars, subject, rows)
     _draw_timeline(timeline, subject.trace)
     present = subject.trace.live.any(axis=0)
     keys = [Patch(color=COLOURS[each], label=CATEGORY_NAMES[each]) for each in np.flatnonzero(present)]
-    figure.legend(
-        handles=keys, loc="outside lower center", ncols=max(len(keys), 1), frameon=False, fontsize=9
-    )
+    figure.legend(handles=keys, loc="outside lower center", ncols=max(len(keys), 1), frameon=False, fontsize=9)
     for axes in (bars, timeline):
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=9)
@@ -69,9 +63,7 @@ def _draw_bars(axes: Axes, subject: Subject, rows: list[int]) -> None:
     unit, scale = binary_unit(totals.max(initial=1))
     starts = sizes.cumsum(axis=1) - sizes
     for category, colour in enumerate(COLOURS):
-        axes.barh(
-            range(len(rows)), sizes[:, category] / scale, 0.7, starts[:, category] / scale, color=colour
-        )
+        axes.barh(range(len(rows)), sizes[:, category] / scale, 0.7, starts[:, category] / scale, color=colour)
     for position, (row, total) in enumerate(zip(rows, totals, strict=True)):
         axes.text(
             total / scale,

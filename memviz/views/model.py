@@ -12,9 +12,7 @@ _ROWS_AT_FIRST = 12
 _TIMELINE_POINTS = 500
 
 
-def summary_view(
-    subject: Subject, steady: Trace, recorded: Trace, growth: Mapping[str, Growth]
-) -> dict[str, Any]:
+def summary_view(subject: Subject, steady: Trace, recorded: Trace, growth: Mapping[str, Growth]) -> dict[str, Any]:
     """`steady` is the prediction at the subject's sizes, from which previews are scaled."""
     trace = subject.trace
     return {
@@ -46,9 +44,7 @@ def _common(subject: Subject) -> dict[str, Any]:
         "measured": subject.trace.measured,
         "device": subject.trace.device,
         "sizes": [axis.size for axis in subject.axes.values()],
-        "categories": [
-            {"name": name, "colour": colour} for name, colour in zip(CATEGORY_NAMES, COLOURS, strict=True)
-        ],
+        "categories": [{"name": name, "colour": colour} for name, colour in zip(CATEGORY_NAMES, COLOURS, strict=True)],
     }
 
 

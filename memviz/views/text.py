@@ -47,9 +47,7 @@ def _table(subject: Subject) -> list[str]:
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>><<<", widths, strict=True)
-        ).rstrip()
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>><<<", widths, strict=True)).rstrip()
         for row in cells
     ]
     hidden = len(rows) - _MOST_ROWS

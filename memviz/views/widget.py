@@ -33,7 +33,7 @@ class Answerer(Protocol):
 P = TypeVar("P", bound=Answerer)
 
 
-class _Chart(anywidget.AnyWidget):  # type: ignore[misc]
+class _Chart(anywidget.AnyWidget):
     _esm = (_STATIC / "widget.js").read_text("utf-8")
     _css = (_STATIC / "widget.css").read_text("utf-8")
     part = traitlets.Unicode().tag(sync=True)
@@ -54,16 +54,12 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         self._turn = kernel_turn()
         self._is_adjusting = False
         self._controls = {name: SizeControl(name, axis) for name, axis in self._recorded.axes.items()}
-        self._start = {
-            name: axis.size for name, axis in self._recorded.axes.items() if axis.size and not axis.problem
-        }
+        self._start = {name: axis.size for name, axis in self._recorded.axes.items() if axis.size and not axis.problem}
         self._steady = origin.what_if()._subject().trace if self._start else self._recorded.trace
         self._growth = {name: growth for name in self._start if (growth := self._measure_growth(name))}
 
         sizes = {name: control.slider.value for name, control in self._controls.items()}
-        self._charts = [
-            _Chart(part=part, budget=budget, **sizes) for part in ("summary", "remarks", "detail")
-        ]
+        self._charts = [_Chart(part=part, budget=budget, **sizes) for part in ("summary", "remarks", "detail")]
         self._summary, self._remarks, self._detail = self._charts
         self._budget_box = ipywidgets.Text(
             format_size(budget),
@@ -149,9 +145,7 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         """Move a slider to the nearest size that the model takes, and end it there if that is the model's limit."""
         control, sizes = self._controls[name], self._sizes()
         rejected = sizes[name]
-        size, is_limit = self._origin.what_if(**(sizes | {name: self._start[name]}))._nearest_accepted(
-            name, rejected
-        )
+        size, is_limit = self._origin.what_if(**(sizes | {name: self._start[name]}))._nearest_accepted(name, rejected)
         with self._adjusting():
             control.slider.value = size
             if is_limit:
@@ -185,9 +179,7 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         self.profile = profile
         subject = self._recorded if profile is self._origin else profile._subject()
         steady = self._steady if profile is self._origin else subject.trace
-        self._summary.view = self._remarks.view = summary_view(
-            subject, steady, self._recorded.trace, self._growth
-        )
+        self._summary.view = self._remarks.view = summary_view(subject, steady, self._recorded.trace, self._growth)
         self._detail.view = detail_view(subject, self._recorded, self._growth)
         self._say("")
 
