@@ -74,7 +74,7 @@ def report_what_if() -> None:
 
     what_if, tracked = median_seconds(lambda: profile.what_if(batch=next(ours)).peak_bytes, tracked_step)
     print(
-        f"What-if on GPT-2 small: {what_if:.3f} s against MemTracker's {tracked:.2f} s, {tracked / what_if:.1f} times faster"
+        f"What-if on GPT-2 small: {what_if:.3f} s against MemTracker's {tracked:.2f} s, {tracked / what_if:.1f} times"
     )
 
 

@@ -1,9 +1,11 @@
 """Training steps for the benchmarks. Each builder returns `step(batch, seq)`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import transformers
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional as F
 
@@ -20,24 +22,25 @@ class Workload(NamedTuple):
     has_scratch: bool = False
 
 
-def gpt2_small() -> Step:
-    from transformers import AutoModelForCausalLM
+def _pretrained(kind: Any, name: str) -> nn.Module:
+    """Load a model off its file's mapping, which the allocator reports whole, with tensors that no layer uses."""
+    model = kind.from_pretrained(name).train()
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
+    return model
 
-    return on_tokens(AutoModelForCausalLM.from_pretrained("openai-community/gpt2").train(), 50257)
+
+def gpt2_small() -> Step:
+    return on_tokens(_pretrained(transformers.AutoModelForCausalLM, "openai-community/gpt2"), 50257)
 
 
 def gpt2_lora() -> Step:
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
-
-    base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    base = _pretrained(transformers.AutoModelForCausalLM, "distilbert/distilgpt2")
     return on_tokens(get_peft_model(base, LoraConfig(r=8, fan_in_fan_out=True)).train(), 50257)
 
 
 def _classifier(name: str, **options: object) -> Step:
-    from transformers import AutoModelForImageClassification
-
-    model = AutoModelForImageClassification.from_pretrained(name).train()
+    model = _pretrained(transformers.AutoModelForImageClassification, name)
     return training(
         model,
         lambda batch, side: (
@@ -55,15 +58,11 @@ def vit_base() -> Step:
 
 
 def t5_small() -> Step:
-    from transformers import AutoModelForSeq2SeqLM
-
-    return on_tokens(AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").train(), 32000)
+    return on_tokens(_pretrained(transformers.AutoModelForSeq2SeqLM, "google-t5/t5-small"), 32000)
 
 
 def checkpointed_llama() -> Step:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(
+    config = transformers.LlamaConfig(
         vocab_size=4000,
         hidden_size=256,
         intermediate_size=704,
@@ -71,7 +70,7 @@ def checkpointed_llama() -> Step:
         num_attention_heads=8,
         use_cache=False,
     )
-    model = LlamaForCausalLM(config).train()
+    model = transformers.LlamaForCausalLM(config).train()
     model.gradient_checkpointing_enable()
     return on_tokens(model, 4000)
 

@@ -1,0 +1,41 @@
+"""Run the tour, save it with its pictures, and retake the README's screenshot."""
+
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from tests import lab
+
+TOUR = Path(__file__).parent / "tour.ipynb"
+SCREENSHOT = Path(__file__).parent.parent / "docs/widget.png"
+
+
+def save_with_pictures(notebook: nbformat.NotebookNode) -> None:
+    NotebookClient(notebook, store_widget_state=False, record_timing=False).execute()
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            # A widget without its kernel shows an error in place of the picture. Download bars are noise.
+            for output in cell.outputs:
+                output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    nbformat.write(notebook, TOUR)
+
+
+def take_screenshot(notebook: nbformat.NotebookNode) -> None:
+    sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    last = next(number for number, source in enumerate(sources) if source.startswith("%%memprofile"))
+    with tempfile.TemporaryDirectory() as folder, lab.notebook_page(Path(folder), sources[: last + 1]) as page:
+        page.wait_for_selector(".memviz-row")
+        lab.type_into(page, ".memviz-batch input", 12)
+        lab.type_into(page, ".memviz-seq input", 256)
+        lab.type_into(page, ".memviz-control input[type=text]", "12 GiB")
+        page.wait_for_selector(".memviz-seq :text('fits up to')")
+        page.locator(".jp-CodeCell").nth(last).screenshot(path=SCREENSHOT)
+
+
+if __name__ == "__main__":
+    tour = nbformat.read(TOUR, as_version=4)
+    save_with_pictures(tour)
+    take_screenshot(tour)
