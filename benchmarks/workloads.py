@@ -1,5 +1,7 @@
 """Training steps for the benchmarks. Each builder returns `step(batch, seq)`."""
 
+import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,12 +24,14 @@ class Workload(NamedTuple):
     has_scratch: bool = False
 
 
+@functools.cache
+def _load(kind: Any, name: str) -> nn.Module:
+    return kind.from_pretrained(name).train()
+
+
 def _pretrained(kind: Any, name: str) -> nn.Module:
-    """Load a model off its file's mapping, which the allocator reports whole, with tensors that no layer uses."""
-    model = kind.from_pretrained(name).train()
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone()
-    return model
+    """Return a copy, since loading maps whole files and uses threads whose frees the profiler misses."""
+    return copy.deepcopy(_load(kind, name))
 
 
 def gpt2_small() -> Step:

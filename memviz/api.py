@@ -1,12 +1,13 @@
 """`profile` and `trace`."""
 
 import contextlib
+import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from memviz.capture.reach import Holdings, Reach
 from memviz.capture.recorder import Recorder, Recording
@@ -16,8 +17,8 @@ from memviz.isolation.capsule import Capsule, cannot_copy
 from memviz.predict.axes import NOUNS, same_name
 from memviz.predict.estimator import Estimator, exclusively
 from memviz.predict.plans import integer_knobs
-from memviz.predict.rerun import Script
 from memviz.predict.scratch import Scratch
+from memviz.predict.script import Script
 from memviz.predict.step import Program, Step, function_step
 from memviz.result import Profile, check_device, positive_integer
 
@@ -45,14 +46,31 @@ def profile(
     """
     __tracebackhide__ = True
     if not callable(step):
-        raise MemvizError(f"profile takes a function, not a {type(step).__name__}. Pass step, not step().")
+        raise MemvizError(
+            f"profile takes a function, not a value of type {type(step).__name__}. Pass step, not step()."
+        )
     given = {
         name: size if isinstance(size, str) else positive_integer(name, size)
         for name, size in (("batch", batch), ("seq", seq))
         if size is not None
     }
     keywords = {name: size for name, size in given.items() if isinstance(size, int)}
+    _check_signature(step, keywords)
     return run_step(function_step(step, keywords), given, device=device, dry=dry, steps=steps).profile
+
+
+def _check_signature(step: Callable[..., Any], keywords: dict[str, int]) -> None:
+    if isinstance(step, Module):
+        raise MemvizError("profile takes a step, not a model. Try profile(lambda: model(x).sum().backward()).")
+    try:
+        inspect.signature(step, follow_wrapped=False).bind(**keywords)
+    except TypeError as error:
+        call = f"step({', '.join(f'{name}={size}' for name, size in keywords.items())})"
+        raise MemvizError(
+            f"profile cannot call {call}: {error}. Give batch and seq as numbers only if the step takes them."
+        ) from None
+    except ValueError:  # A built-in without a signature.
+        pass
 
 
 class Run(NamedTuple):
@@ -107,6 +125,7 @@ def _has_meta_model(holdings: Holdings) -> bool:
 def _check_names(given: Mapping[str, int | str], program: Program, reach: Reach) -> None:
     """Catch a misspelt axis before the step spends its time."""
     known = [label for label, _ in (*reach.sizes, *reach.holdings.tensors)]
+    known += [f"{label}.batch_size" for label in reach.loaders]
     known += [*program.assigned, *(literal.name for literal in program.literals if literal.name)]
     for axis, names in given.items():
         for name in names.split(",") if isinstance(names, str) else ():

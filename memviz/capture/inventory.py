@@ -70,6 +70,8 @@ class Inventory:
                 if tensor.grad_fn is not None and internals.keeps_saved_tensors(tensor.grad_fn):
                     text = f"{label} has a graph from before the step. The tensors that it saved are not counted."
                     self._warning_if_used.append((holder, text))
+                if tensor.layout is not torch.strided:  # The profiler does not say which sparse tensor an operand is.
+                    self.used.add(holder)
                 for storage in storages_of(tensor):
                     self._loose_holders.setdefault(storage.data_ptr(), set()).add(holder)
                 claims.append((tensor, Category.INPUTS, self._variable_row(label, tensor), holder))

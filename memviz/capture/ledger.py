@@ -65,6 +65,10 @@ class Ledger:
             self._places.append(self._places[-1] if is_clearing else self.place)
             self._died[index] = self.tick
 
+    @property
+    def live_count(self) -> int:
+        return len(self._live)
+
     def entry_at(self, address: int) -> int | None:
         return self._live.get(address)
 

@@ -51,6 +51,7 @@ class Reach:
         self.sizes: list[tuple[str, Variable]] = []
         """Variables that the user's code names and that hold an integer or a list."""
         self.generators: list[tuple[str, Variable]] = []
+        self.loaders: list[str] = []
         self.datasets: list[Any] = []
         """What loaders draw from, unless the step also reaches it some other way."""
 
@@ -160,6 +161,8 @@ class Reach:
             self.holdings.modules.append((label, instance))
         elif issubclass(cls, torch.optim.Optimizer):
             self.holdings.optimizers.append((label, instance))
+        elif issubclass(cls, torch.utils.data.DataLoader):
+            self.loaders.append(label)
         for name, value in attributes_of(instance).items():
             if name in ("dataset", "data_source") and issubclass(cls, _READERS_OF_DATASETS):
                 self.datasets.append(value)

@@ -38,6 +38,10 @@ class Recording:
     used: frozenset[Hashable]
     calls: tuple[ModelCall, ...]
     optimizers: int
+    backward_passes: int
+    operators: int
+    is_whole: bool
+    """False if a long loop went on unobserved."""
     saw_meta_model: bool
     ran_compiled_code: bool
 
@@ -99,6 +103,9 @@ class Recorder:
             used=frozenset(tracker.inventory.used),
             calls=tuple(self.progress.calls),
             optimizers=len(self.progress.steps),
+            backward_passes=self.progress.backward_passes,
+            operators=self._reader.operators,
+            is_whole=not self._warnings,
             saw_meta_model=tracker.inventory.has_meta_parameters,
             ran_compiled_code=tracker.ran_compiled_code,
         )

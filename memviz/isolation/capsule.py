@@ -10,7 +10,7 @@ from memviz.capture.reach import Holdings, Reach
 from memviz.capture.variables import Variable
 from memviz.errors import MemvizError, summarize
 from memviz.isolation.feeds import Feeds
-from memviz.isolation.fence import RandomState
+from memviz.isolation.fence import GlobalState
 from memviz.isolation.snapshot import Snapshot, Supplier
 from memviz.isolation.tensor_specs import TensorSpec
 
@@ -34,7 +34,7 @@ def cannot_copy(error: Exception) -> str:
 class Capsule:
     def __init__(self, values: dict[str, Any], reach: Reach, namespace: dict[str, Any], *, is_dry: bool) -> None:
         self.feeds = Feeds(is_dry=is_dry)
-        self.random_state = RandomState()
+        self.global_state = GlobalState()
         self._roots = [variable for _, variable in reach.roots]
         namespaces = [namespace, *(root.owner for root in self._roots if root.is_item)]
         self._namespaces = list({id(each): each for each in namespaces}.values())

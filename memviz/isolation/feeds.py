@@ -31,6 +31,8 @@ class Feed:
     has_ended: bool = False
     source: Iterator[Any] | None = None
     """Where to get batches if no real run recorded them."""
+    length: int | None = None
+    """How many batches `source` has, if it says."""
 
     def record(self, fetch: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
@@ -46,19 +48,33 @@ class Feed:
         self.served += 1
         return batch
 
-    def batch(self, number: int) -> Snapshot | None:
-        """Return a batch, going round the recorded ones again if need be, or `None` past the end."""
-        if self.source is not None and not self.has_ended and len(self.batches) <= number < _MOST_BATCHES:
+    def batch(self, number: int, growth: float = 1.0) -> Snapshot | None:
+        """Return a batch, going round the recorded ones again if need be, or `None` past the end.
+
+        The same examples make fewer batches when each is `growth` times as large.
+        """
+        while self.source and not self.has_ended and self.served <= min(number * growth, _MOST_BATCHES - 1):
             with contextlib.suppress(StopIteration):
                 self.record(self.source.__next__)
-        if self.has_ended and number >= self.served:
+        if self.source and not self.has_ended and self.served == _MOST_BATCHES:
+            self.served, self.has_ended = self.length or _MOST_BATCHES, True
+        batches, count = self.batches, self.served
+        if self.has_ended and growth != 1 and batches:
+            share = _rows(batches[-1]) / _rows(batches[0]) if len(batches) == count else 1
+            batches = batches[:-1] if share < 1 else batches
+            count = max(round((count - 1 + min(share, 1)) / growth), min(count, 1))
+        if self.has_ended and number >= count:
             return None
         if not self.batches:
             raise MemvizError(
                 f"The step draws from '{self.label}', which memviz could not copy without using it up. "
                 "Draw a batch in an earlier cell, or use a DataLoader."
             )
-        return self.batches[number % len(self.batches)]
+        return batches[number % len(batches)]
+
+
+def _rows(batch: Snapshot) -> int:
+    return next((tensor.shape[0] for tensor in batch.tensors if tensor.shape), 1) or 1
 
 
 class Feeds:
@@ -85,6 +101,7 @@ class Feeds:
         if number == len(self._passes):
             self._passes.append(self._add())
             self._passes[-1].source = _without_workers(loader)
+            self._passes[-1].length = _length(loader)
         return self._passes[number]
 
     def _add(self) -> Feed:
@@ -157,6 +174,13 @@ def _tapped(variable: Variable, tap: _Tap) -> Iterator[None]:
     finally:
         if variable.get() is tap:
             variable.set(tap.generator)
+
+
+def _length(loader: DataLoader[Any]) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
 
 
 def _without_workers(loader: DataLoader[Any]) -> Iterator[Any]:

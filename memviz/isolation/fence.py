@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from memviz.capture import boundaries, internals
@@ -40,7 +41,7 @@ _NATIVE_WRITERS = (
 """These write from native code, where no audit hook sees it."""
 _REFUSED_EVENTS = frozenset({
     "os.chmod", "os.exec", "os.fork", "os.kill", "os.link", "os.mkdir", "os.posix_spawn", "os.remove", "os.rename",
-    "os.rmdir", "os.symlink", "os.system", "os.truncate", "socket.connect", "sqlite3.connect", "subprocess.Popen",
+    "os.rmdir", "os.symlink", "os.system", "os.truncate", "os.utime", "socket.connect", "sqlite3.connect", "subprocess.Popen",
     "builtins.input",
 })  # fmt: skip
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -53,7 +54,7 @@ class _State(threading.local):
 _fence = _State()
 
 
-class RandomState:
+class GlobalState:
     """The global generators, and the other settings that a step may change."""
 
     def __init__(self) -> None:
@@ -61,6 +62,8 @@ class RandomState:
         self._torch = torch.get_rng_state()
         self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         self._grad, self._dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+        self._precision = torch.get_float32_matmul_precision()
+        self._deterministic = torch.are_deterministic_algorithms_enabled()
 
     def apply(self) -> None:
         random.setstate(self._python)
@@ -69,18 +72,23 @@ class RandomState:
         torch.cuda.set_rng_state_all(self._cuda)
         torch.set_grad_enabled(self._grad)
         torch.set_default_dtype(self._dtype)
+        if torch.get_float32_matmul_precision() != self._precision:
+            torch.set_float32_matmul_precision(self._precision)
+        if torch.are_deterministic_algorithms_enabled() != self._deterministic:
+            torch.use_deterministic_algorithms(self._deterministic)
 
 
 @contextlib.contextmanager
-def fenced(start: RandomState) -> Iterator[None]:
+def fenced(start: GlobalState) -> Iterator[None]:
     _install_audit_hook()
     with contextlib.ExitStack() as stack:
-        stack.callback(RandomState().apply)
+        stack.callback(GlobalState().apply)
         stack.callback(_restore_process, dict(os.environ), os.getcwd(), torch.get_num_threads())
         start.apply()
         _silence(stack)
         _divert_files(stack)
         stack.enter_context(patched(builtins, "__import__", _importer(builtins.__import__)))
+        _replace(stack, threading.Thread, "start", lambda thread: _refuse("starts a thread"))
         stack.enter_context(_raised(True))
         yield
 
@@ -116,6 +124,10 @@ def _replace(stack: contextlib.ExitStack, owner: Any, name: str, replacement: Ca
     stack.enter_context(patched(owner, name, _inside_fence(replacement, getattr(owner, name))))
 
 
+def _refuse(action: str) -> None:
+    raise MemvizError(f"The step {action}, which a what-if must not do for real. Move that to another cell.")
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
@@ -141,13 +153,16 @@ def _silence(stack: contextlib.ExitStack) -> None:
     for name in ("stdout", "stderr"):
         stack.enter_context(patched(sys, name, _Muted(getattr(sys, name))))
     stack.enter_context(warnings.catch_warnings(action="ignore"))
-    _replace(stack, logging.Logger, "handle", _nothing)
+    for name in ("handle", "addHandler", "removeHandler", "setLevel"):
+        _replace(stack, logging.Logger, name, _nothing)
+    _replace(stack, pd.plotting.PlotAccessor, "__call__", STUB)
     if shell := ("IPython" in sys.modules and sys.modules["IPython"].get_ipython()):
         _replace(stack, type(shell.display_pub), "publish", _nothing)
         _replace(stack, type(shell.display_pub), "clear_output", _nothing)
     for module in ("tqdm.std", "tqdm.notebook"):
         if module in sys.modules:
             bar = sys.modules[module].tqdm
+            stack.enter_context(patched(bar, "monitor_interval", 0))
             _replace(stack, bar, "__init__", functools.partial(_hidden_bar, bar.__init__))
 
 
@@ -207,8 +222,6 @@ def _install_audit_hook() -> None:
         elif event not in _REFUSED_EVENTS or not _fence.is_up:
             return
         if not any("__pycache__" in each for each in arguments if isinstance(each, str)):
-            raise MemvizError(
-                f"The step calls {event}, which a what-if must not do for real. Move that call to another cell."
-            )
+            _refuse(f"calls {event}")
 
     sys.addaudithook(audit)

@@ -5,6 +5,7 @@ The pickle never leaves this process and is never read from a file.
 
 import copy
 import enum
+import gc
 import inspect
 import io
 import pickle
@@ -179,7 +180,7 @@ class _Pickler(pickle.Pickler):
             self._bases[cls] = None if is_shared else reducers.native_base(cls)
         base = self._bases[cls]
         if base is None:
-            return _as(STUB if boundaries.is_outlet(instance) else instance)
+            return _as(STUB if boundaries.is_outlet(instance) or _writes_a_file(instance) else instance)
         if base is object and not attributes_of(instance) and not boundaries.is_user_class(cls):
             return _as(instance)  # A sentinel, whose identity is all that it has.
         if reduction := reducers.reduce_plain_instance(instance, base):
@@ -187,7 +188,7 @@ class _Pickler(pickle.Pickler):
         try:
             native = instance.__reduce_ex__(4)
         except Exception:  # Locks, handles and the like.
-            return _as(instance)
+            return _as(STUB if _writes_a_file(instance) else instance)
         return native if isinstance(native, tuple) else _as(instance)
 
 
@@ -196,6 +197,19 @@ def _is_never_copied(cls: type) -> bool:
     owns_a_resource = hasattr(cls, "__del__") and not boundaries.is_user_class(cls) and "tqdm" not in cls.__module__
     is_machinery = str(cls.__module__).startswith(_TORCH_REGISTRIES)
     return is_machinery or issubclass(cls, _IMMUTABLE) or boundaries.is_data_source(cls) or owns_a_resource
+
+
+def _writes_a_file(holder: Any, depth: int = 2) -> bool:
+    """Whether an object that cannot be copied, such as a `csv.writer`, holds a file open for writing."""
+    if issubclass(type(holder), io.IOBase):
+        return not holder.closed and holder.writable()
+    if (
+        not depth
+        or issubclass(type(holder), (type, ModuleType, FunctionType))
+        or boundaries.is_data_source(type(holder))
+    ):
+        return False
+    return any(_writes_a_file(each, depth - 1) for each in gc.get_referents(holder)[: boundaries.MOST_ITEMS])
 
 
 def _as(value: Any) -> reducers.Reduction:

@@ -92,12 +92,23 @@ class AxisFinder:
 
     def _inferred_plans(self, name: str, other: Axis | None, taken: Plan) -> Iterator[tuple[Plan, _Guess]]:
         guesses = list(dict.fromkeys(self._batch_guesses(other) if name == "batch" else self._seq_guesses(other)))
+        loader_sizes = [size for _, size in self._baseline.loader_sizes]
+        if name == "batch" and loader_sizes and self._anchor and loader_sizes[0] not in self._anchor.shape[:2]:
+            # The collate function joins examples end to end, or lists them.
+            for guess in (each for each in guesses if each.size == loader_sizes[0]):
+                yield from ((plan, guess) for plan in self._candidates(name, guess, taken).likely_plans())
+            yield self._loader_plan()
         for guess in guesses:
             yield from ((plan, guess) for plan in self._candidates(name, guess, taken).likely_plans())
         for guess in guesses:
             # Unnamed numbers are believed only where the model's input confirms them.
             if guess.dim not in (None, TIME_LOOP) and (name == "batch" or self._is_surely_a_sequence()):
                 yield from ((plan, guess) for plan in self._candidates(name, guess, taken).unlikely_plans())
+
+    def _loader_plan(self) -> tuple[Plan, _Guess]:
+        sizes = self._baseline.loader_sizes
+        knobs = tuple(Knob((Kind.LOADER, number), "the loader's batch_size", size) for number, size in sizes)
+        return knobs, _Guess(sizes[0][1], None)
 
     def _is_surely_a_sequence(self) -> bool:
         return bool(self._anchor and (self._anchor.is_integer or self._baseline.sequence_batch))
@@ -123,17 +134,17 @@ class AxisFinder:
             # The model may get two views of each example, or a part of the batch at a time.
             related = [size for size in (*named, *self._leading_sizes(Kind.BATCH)) if _divides(size, shape[dim])]
             yield from (_Guess(size, dim) for size in ([shape[dim]] if shape[dim] in related else related))
-        yield from (_Guess(shape[dim], dim) for dim in dims)
-        for dim in dims[:1]:
+            yield _Guess(shape[dim], dim)
             sizes = self._leading_sizes(Kind.EARLIER, Kind.NEW)
             yield from (_Guess(size, dim) for size in sizes if _divides(size, shape[dim]) and size <= 16 * shape[dim])
+        yield from (_Guess(shape[dim], dim) for dim in dims[1:])
 
     def _leading_sizes(self, *kinds: Kind) -> list[int]:
         return [each.shape[0] for each in self._baseline.sources if each.address[0] in kinds and each.shape]
 
     def _seq_guesses(self, batch: Axis | None) -> Iterator[_Guess]:
         named = self._named_sizes("seq")
-        if self._anchor is None:
+        if self._anchor is None or (batch and batch.knobs[0].address[0] is Kind.LOADER):
             yield from (_Guess(size, None) for size in named)
             return
         shape = self._anchor.shape
@@ -155,6 +166,10 @@ class AxisFinder:
         )
 
     def _given_plans(self, name: str, given: str, other: Axis | None) -> Iterator[tuple[Plan, _Guess]]:
+        is_variable = any(same_name(knob.label, given) for knob in self._integers)
+        if given.endswith(".batch_size") and self._baseline.loader_sizes and not is_variable:
+            yield self._loader_plan()
+            return
         parts = [self._resolve(name, part.strip()) for part in given.split(",")]
         knobs = tuple(knob for part_knobs, _ in parts for knob in part_knobs)
         size = parts[0][1]
@@ -256,6 +271,9 @@ class AxisFinder:
         """Leave out earlier tensors that only happen to have the size, such as a memory bank."""
         axis, target, full = accepted
         suspects = [knob for knob in axis.knobs if knob.address[0] is Kind.EARLIER and knob.size > 1]
+        # One value to an example is a label or a weight, however little the step complains without it.
+        vectors = {source.address for source in self._baseline.sources if len(source.shape) == 1}
+        suspects = [knob for knob in suspects if knob.address not in vectors]
         # A tensor that stays too long does no harm, so only a probe that grows can show that it is needed.
         for knob in suspects[:_MOST_DROP_TESTS] if target > axis.size else ():
             rest = replace(axis, knobs=tuple(each for each in axis.knobs if each != knob))

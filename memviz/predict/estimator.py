@@ -10,15 +10,14 @@ from memviz.capture.recorder import Recording
 from memviz.errors import MemvizError, SizeRejectedError, TooLargeError
 from memviz.predict.anchor import find_anchor
 from memviz.predict.axes import NOUNS, Axis, AxisFinder
+from memviz.predict.baseline import Baseline, find_baseline
 from memviz.predict.knobs import Kind, Knob, Setting
-from memviz.predict.rerun import Outcome, Script, rerun
+from memviz.predict.rerun import Outcome, rerun
+from memviz.predict.script import Script
 from memviz.record.trace import Trace
-from memviz.record.units import format_size
 
 LARGEST_SIZE = 2**24
 _STEADY_ROUNDS = 2
-_TOLERANCE = 0.02
-_SMALLEST_DISAGREEMENT = 16 * 1024
 _MOST_REMEMBERED = 16
 
 _PREDICTED_NOTE = "Predicted by running the step on shapes, with the CPU's choice of kernels."
@@ -54,7 +53,7 @@ class Estimator:
     ) -> None:
         """`given` has the size of each axis that is an argument of the step, or the name of one that is not."""
         self._script, self._integers, self._given = script, integers, given
-        self._recorded_peak = recording.trace.peak_bytes if recording else None
+        self._recording = recording
         self._exact_rounds = rounds if recording is None else None
         self._recorded_rounds = rounds or 1
         self._axes: dict[str, Axis | str] = {}
@@ -87,14 +86,17 @@ class Estimator:
     def raise_own_error(self) -> None:
         """Raise what the step raised at its own sizes, which for a dry run is the user's to see."""
         __tracebackhide__ = True
-        if not self._baseline.traces and self._baseline.failure:
-            raise self._baseline.failure.error
+        outcome = self._baseline.outcome
+        if outcome.failure and not outcome.traces:
+            outcome.failure.error.add_note("This was a dry run: values are guessed, and files are not written.")
+            raise outcome.failure.error
 
     def _find_axis(self, name: str) -> Axis | str:
         given = self._given.get(name)
         if isinstance(given, int):
             return Axis(name, given, (Knob((Kind.KEYWORD, name), name, given),))
-        finder = AxisFinder(self._checked_baseline(), self._integers, lambda setting: self._rerun(setting, 1))
+        baseline, script = self._checked_baseline(), self._baseline.script
+        finder = AxisFinder(baseline, self._integers, lambda setting: self._rerun(script, setting, 1))
         other = "seq" if name == "batch" else "batch"
         # Batch is found first, unless only the length was named.
         goes_second = (name == "seq") != (isinstance(self._given.get("seq"), str) and "batch" not in self._given)
@@ -104,56 +106,37 @@ class Estimator:
         except MemvizError as error:
             return str(error)
 
-    def _rerun(self, setting: Setting, rounds: int | None = None) -> Outcome:
+    def _rerun(self, script: Script, setting: Setting, rounds: int | None = None) -> Outcome:
         with exclusively():
             rounds = rounds or self._exact_rounds or _STEADY_ROUNDS
-            return rerun(self._script, setting, rounds, exactly=self._exact_rounds is not None)
+            return rerun(script, setting, rounds, exactly=self._exact_rounds is not None)
 
     @cached_property
-    def _baseline(self) -> Outcome:
-        outcome = self._rerun(Setting())
-        if outcome.was_cut and self._disagreement(outcome):
-            # What follows the loop, or a later batch, is the peak.
-            cut_script, self._script = self._script, replace(self._script, cuts_loops=False)
-            whole = self._rerun(Setting())
-            if whole.traces and not self._disagreement(whole):
-                outcome = whole
-            else:
-                self._script = cut_script
+    def _baseline(self) -> Baseline:
+        baseline = find_baseline(
+            self._script, self._recording, self._recorded_rounds, lambda script: self._rerun(script, Setting())
+        )
         if self._script.scratch:
             self._script.scratch.end_calibration()
-        return outcome
+        return baseline
 
     def _checked_baseline(self) -> Outcome:
-        failure = self._baseline.failure
-        if failure and not self._baseline.traces:
-            if isinstance(failure.error, MemvizError):
-                raise MemvizError(str(failure.error))
+        outcome = self._baseline.outcome
+        if outcome.failure and not outcome.traces:
+            if isinstance(outcome.failure.error, MemvizError):
+                raise MemvizError(str(outcome.failure.error))
+            cure = "Profile each size for real." if outcome.failure.layer else "Move that part to another cell."
             raise MemvizError(
-                f"There are no what-ifs, because the step does not run on shapes alone: it fails {failure}. "
-                "Move that part to another cell."
+                f"There are no what-ifs, because on shapes alone the step fails {outcome.failure}. {cure}"
             )
-        return self._baseline
-
-    def _disagreement(self, baseline: Outcome) -> str | None:
-        measured = self._recorded_peak
-        if measured is None or not baseline.traces:
-            return None
-        if baseline.optimizers < self._script.optimizers:
-            return "On shapes the step skips an optimizer step that it really took, so predictions may be too low."
-        predicted = max(trace.peak_bytes for trace in baseline.traces[: self._recorded_rounds])
-        if abs(predicted - measured) <= max(_TOLERANCE * measured, _SMALLEST_DISAGREEMENT):
-            return None
-        return (
-            f"At the recorded size memviz predicts {format_size(predicted)} where it measured {format_size(measured)} "
-            f"({predicted / measured - 1:+.0%}), so its other predictions may be as far off."
-        )
+        return outcome
 
     def _run_at(self, sizes: Mapping[str, int]) -> Outcome:
         asked = " and ".join(f"{NOUNS[name]} {size:,}" for name, size in sizes.items())
         if max(sizes.values()) > LARGEST_SIZE:
             raise TooLargeError(f"memviz cannot simulate {asked}. Ask about a size up to {LARGEST_SIZE:,}.")
-        outcome = self._rerun(Setting(turn for name, size in sizes.items() for turn in self.axis(name).turns(size)))
+        turns = (turn for name, size in sizes.items() for turn in self.axis(name).turns(size))
+        outcome = self._rerun(self._baseline.script, Setting(turns))
         failure = outcome.failure
         if failure and isinstance(failure.error, TooLargeError):
             raise TooLargeError(str(failure.error))
@@ -164,7 +147,7 @@ class Estimator:
 
     def _check_model_input(self, outcome: Outcome, sizes: Mapping[str, int], asked: str) -> None:
         """Refuse to answer when the step crops or pads its way back to another size."""
-        before, after = find_anchor(self._baseline.calls), find_anchor(outcome.calls)
+        before, after = find_anchor(self._baseline.outcome.calls), find_anchor(outcome.calls)
         dims = [self.axis(name).dim for name in sizes]
         for name, size in sizes.items():
             axis = self.axis(name)
@@ -180,6 +163,14 @@ class Estimator:
                     "Change the code that limits it."
                 )
 
+    def _ignored_arguments(self, outcome: Outcome, moved: Mapping[str, int]) -> Iterator[str]:
+        """A step's own argument is trusted, but a slice of data that runs out stops following it."""
+        before, after = find_anchor(self._baseline.outcome.calls), find_anchor(outcome.calls)
+        for name, size in moved.items():
+            recorded = self._given.get(name)
+            if before and after and recorded != 1 and recorded in before.shape and size not in after.shape:
+                yield f"With {name}={size} the step gives {after.layer} an input of shape {after.shape}."
+
     def _label(self, outcome: Outcome, moved: Mapping[str, int]) -> Trace:
         trace = max(reversed(outcome.traces), key=lambda each: each.peak_bytes)
         notes = [_PREDICTED_NOTE, _SCALED_SCRATCH_NOTE if self._script.scratch else _NO_SCRATCH_NOTE]
@@ -187,8 +178,7 @@ class Estimator:
             notes.append(_STEADY_NOTE)
         notes += [f"The {NOUNS[name]} moves {', '.join(self.axis(name).moves)}." for name in moved]
         warnings = [*trace.warnings, *(text for name in moved for text in self.axis(name).warnings)]
-        if disagreement := self._disagreement(self._baseline):
-            warnings.append(disagreement)
+        warnings += [*self._baseline.warnings, *self._ignored_arguments(outcome, moved)]
         if outcome.failure:
             warnings.append(
                 f"The step cannot run twice in a row: it fails {outcome.failure}. "

@@ -1,9 +1,9 @@
 """The things that a slider can move, and how far each moves."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from memviz.record.trace import Shape
 
@@ -18,10 +18,11 @@ class Kind(Enum):
     LIST = "a list whose length is the size"
     EARLIER = "a tensor older than the step"
     BATCH = "a tensor in the batches of a loader or generator"
+    LOADER = "a loader, made to collate batches of another size"
     NEW = "a tensor made in the step, outside any module"
 
 
-Address = tuple[Kind, Hashable]
+Address = tuple[Kind, Any]
 
 
 class Source(NamedTuple):
@@ -69,6 +70,9 @@ class Setting:
 
     def of(self, address: Address) -> list[Turn]:
         return self._turns.get(address, [])
+
+    def batch_growth(self, address: Address) -> float:
+        return next((turn.target / turn.recorded for turn in self.of(address) if not turn.allows_shift), 1.0)
 
     def integer(self, address: Address, value: int) -> int:
         for turn in self.of(address):

@@ -15,7 +15,7 @@ _SIZE_NAMES = {
     "batch": re.compile(r"(\w+_)?((mini|micro)?_?batch_?(size|sz)?|bs|bsz|mb)(_per_\w+)?|b", re.IGNORECASE),
     "seq": re.compile(
         r"(\w+_)?((seq|sequence|context|ctx|block|chunk|window|max|input|src|source)_?(len|length|size)"
-        r"|seq|ctx|context|bptt|length|window|(time|num|n)_?(steps|frames|tokens)|frames)|[tls]",
+        r"|seq|ctx|context|bptt|length|window|horizon|(time|num|n)_?(steps|frames|tokens)|frames)|[tls]",
         re.IGNORECASE,
     ),
 }
@@ -67,7 +67,7 @@ class Candidates:
         if named is None:
             named = tuple(knob for knob in self._integers() if is_named_for(self.axis, knob))
         older, new = self._tensors(Kind.EARLIER, Kind.BATCH), self._tensors(Kind.NEW)
-        older = (*older, *self._listed_lengths())
+        older = (*older, *self._listed_lengths(), *self._other_loaders(older, only_multiples=True))
         yield (*named, *older)
         yield named
         yield (*named, *older, *new)
@@ -141,13 +141,20 @@ class Candidates:
         if self.axis == "seq" and taken and source.longest and self._fits(source.longest):
             yield Knob(source.address, f"the values of {source.label}", source.longest, VALUES)
 
-    def _other_loaders(self, chosen: Plan) -> Plan:
+    def _other_loaders(self, chosen: Plan, *, only_multiples: bool = False) -> Plan:
         """Return the batches of loaders with a batch size of their own, to be moved in proportion."""
         if self.axis != "batch":
             return ()
         moved = {knob.address for knob in chosen}
+        feeds = {key[0] for kind, key in moved if kind is Kind.BATCH}
         return tuple(
             Knob(source.address, f"{source.label}:0", source.shape[0])
             for source in self.sources
-            if source.address[0] is Kind.BATCH and source.address not in moved and source.shape
+            if source.address[0] is Kind.BATCH
+            and source.address not in moved
+            and source.shape
+            and (
+                not only_multiples
+                or (source.address[1][0] not in feeds and source.shape[0] in (2 * self.size, 4 * self.size))
+            )
         )

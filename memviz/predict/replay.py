@@ -1,38 +1,50 @@
 """Serving recorded batches to a simulation."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from memviz.capture import internals
 from memviz.capture.patching import patched
 from memviz.capture.tracker import Tracker
-from memviz.isolation.feeds import Feed, Feeds
+from memviz.isolation.feeds import Feed
 from memviz.isolation.snapshot import Snapshot
 from memviz.isolation.tensor_specs import StorageSpec
 from memviz.predict.ghosts import Memory
-from memviz.predict.knobs import Kind
+from memviz.predict.knobs import Kind, Setting
 from memviz.predict.materials import Materials
+from memviz.predict.script import Loops, Script
 
-_MOST_EVALUATION_BATCHES = 32
+_REPEATS_OF_EVALUATION = 16
+
+
+@dataclass
+class _Pass:
+    backward_passes_at_start: int
+    served: int = 0
+    loader: DataLoader[Any] | None = None
+    live_tensors: list[int] = field(default_factory=list)
 
 
 class Replay:
-    def __init__(self, feeds: Feeds, materials: Materials, memory: Memory, tracker: Tracker) -> None:
+    def __init__(
+        self, script: Script, setting: Setting, materials: Materials, memory: Memory, tracker: Tracker
+    ) -> None:
         self.notes: dict[str, None] = {}
-        self._feeds, self._materials, self._memory, self._tracker = feeds, materials, memory, tracker
-        self._served: Counter[Feed] = Counter()
-        self._last_trained: dict[Feed, tuple[int, int]] = {}
-        self._passes = 0
+        self.loader_sizes: dict[int, int] = {}
+        self._feeds, self._setting, self._loops = script.capsule.feeds, setting, script.loops
+        self._optimizers = script.optimizers
+        self._materials, self._memory, self._tracker = materials, memory, tracker
+        self._passes: dict[Feed, _Pass] = {}
+        self._loader_passes = 0
 
     def rewind(self) -> None:
-        self._served.clear()
-        self._last_trained.clear()
-        self._passes = 0
+        self._passes.clear()
+        self._loader_passes = 0
 
     def iterator(self, feed: Feed) -> Iterator[Any]:
         return _Batches(self, feed)
@@ -40,28 +52,49 @@ class Replay:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         def begin_pass(loader: DataLoader[Any]) -> Iterator[Any]:
-            self._passes += 1
-            return self.iterator(self._feeds.loader_pass(self._passes - 1, loader))
+            feed = self._feeds.loader_pass(self._loader_passes, loader)
+            self._loader_passes += 1
+            if loader.batch_size and not isinstance(loader.dataset, IterableDataset):
+                self._pass_over(feed).loader = loader
+                self.loader_sizes[self._feeds.all.index(feed)] = loader.batch_size
+            return self.iterator(feed)
 
-        with patched(DataLoader, "__iter__", begin_pass):
-            yield
+        try:
+            with patched(DataLoader, "__iter__", begin_pass):
+                yield
+        finally:
+            self.rewind()
 
     def next_batch(self, feed: Feed) -> Any:
+        current = self._pass_over(feed)
         with internals.without_dispatch_modes():
-            snapshot = None if self._is_long_evaluation(feed) else feed.batch(self._served[feed])
+            snapshot = None if self._has_shown_enough(current) else self._next_snapshot(feed, current)
             if snapshot is None:
                 raise StopIteration
-            self._served[feed] += 1
+            current.served += 1
             return self._load(feed, snapshot)
 
-    def _is_long_evaluation(self, feed: Feed) -> bool:
-        passes, served = self._tracker.progress.backward_passes, self._served[feed]
-        if self._last_trained.setdefault(feed, (passes, served))[0] != passes:
-            self._last_trained[feed] = (passes, served)
-        if served - self._last_trained[feed][1] < _MOST_EVALUATION_BATCHES:
-            return False
-        self.notes[f"A loop with no backward pass was followed for {_MOST_EVALUATION_BATCHES} batches."] = None
-        return True
+    def _pass_over(self, feed: Feed) -> _Pass:
+        return self._passes.setdefault(feed, _Pass(self._tracker.progress.backward_passes))
+
+    def _has_shown_enough(self, current: _Pass) -> bool:
+        progress = self._tracker.progress
+        if progress.backward_passes > current.backward_passes_at_start:
+            return self._loops is Loops.SHORTENED and current.served >= 2 and progress.is_steady(self._optimizers)
+        # An evaluation, which repeats itself unless it gathers results.
+        current.live_tensors.append(self._tracker.ledger.live_count)
+        recent = current.live_tensors[-_REPEATS_OF_EVALUATION:]
+        return self._loops is not Loops.WHOLE and current.served > _REPEATS_OF_EVALUATION and len(set(recent)) == 1
+
+    def _next_snapshot(self, feed: Feed, current: _Pass) -> Snapshot | None:
+        number = self._feeds.all.index(feed)
+        if (turns := self._setting.of((Kind.LOADER, number))) and current.loader:
+            self.notes["Batches of the new size were collated afresh, so they hold other examples."] = None
+            size = turns[0].apply(turns[0].knob.size)
+            is_served = feed.batch(current.served, size / turns[0].knob.size)
+            return is_served and _collate(current.loader, current.served * size, size)
+        growth = self._setting.batch_growth((Kind.BATCH, (number, 0)))
+        return feed.batch(current.served, growth)
 
     def _load(self, feed: Feed, snapshot: Snapshot) -> Any:
         self._tracker.locate_caller()
@@ -77,6 +110,12 @@ class Replay:
             return tensor
 
         return snapshot.load(supply)
+
+
+def _collate(loader: DataLoader[Any], start: int, size: int) -> Snapshot:
+    dataset: Any = loader.dataset
+    examples = [dataset[index % len(dataset)] for index in range(start, start + size)]
+    return Snapshot(loader.collate_fn(examples), is_batch=True)
 
 
 class _Batches:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import importlib
 import traceback
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from memviz.capture.reach import Holdings
 from memviz.capture.tracker import Tracker
 from memviz.capture.user_code import is_user_file
 from memviz.errors import MemvizError, TooLargeError, summarize
-from memviz.isolation.capsule import Capsule, World
+from memviz.isolation.capsule import World
 from memviz.isolation.fence import fenced
 from memviz.isolation.snapshot import Deferred
 from memviz.isolation.tensor_specs import StorageSpec
@@ -24,25 +24,11 @@ from memviz.predict.ghosts import Memory
 from memviz.predict.knobs import VALUES, Address, Kind, Setting, Source, Turn
 from memviz.predict.materials import Materials
 from memviz.predict.replay import Replay
-from memviz.predict.scratch import Scratch
+from memviz.predict.script import Loops, Script
 from memviz.predict.simulator import Simulator
-from memviz.predict.step import Program
 from memviz.record.trace import NO_LAYER, Layer, Shape, Trace
 
 _COMPILED_NOTE = "Compiled code is predicted as if it ran eagerly."
-
-
-@dataclass(frozen=True)
-class Script:
-    """What every run of one step shares."""
-
-    program: Program
-    capsule: Capsule
-    optimizers: int
-    used: frozenset[Hashable] = frozenset()
-    scratch: Scratch | None = None
-    is_compiled: bool = False
-    cuts_loops: bool = True
 
 
 class Failure(NamedTuple):
@@ -67,6 +53,8 @@ class Outcome:
     shapes: dict[str, Shape] = field(default_factory=dict)
     """Of the tensors that the cell assigns to variables."""
     was_cut: bool = False
+    loader_sizes: tuple[tuple[int, int], ...] = ()
+    """The number and batch size of each pass over a loader that can make batches of another size."""
     optimizers: int = 0
     """How many took a step."""
 
@@ -81,7 +69,7 @@ def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = Fals
     with _without_collection():
         run = _Run(script, setting)
         try:
-            with fenced(script.capsule.random_state):
+            with fenced(script.capsule.global_state):
                 run.execute(rounds, exactly)
                 gc.collect(1)  # The copies' finalizers must run behind the fence too.
             leftovers = guards.evict_ghosts(run.memory) if run.outcome.failure is None else []
@@ -117,7 +105,7 @@ class _Run:
         self._tracker = Tracker(script.program.file, _at_once, self._progress)
         self.memory = Memory(self._tracker.ledger)
         self._materials = Materials(self.memory, setting)
-        self._replay = Replay(script.capsule.feeds, self._materials, self.memory, self._tracker)
+        self._replay = Replay(script, setting, self._materials, self.memory, self._tracker)
         self._simulator = Simulator(self._tracker, self.memory, script.scratch, self._materials.resize_new)
         self._rounds: list[_Round] = []
         self._end: int | None = None
@@ -194,8 +182,7 @@ class _Run:
         script, ledger = self._script, self._tracker.ledger
         self._replay.rewind()
         self._progress.restart()
-        if script.scratch:
-            script.scratch.start_round()
+        self._simulator.start_round(script.runaway_operators)
         start, self._end = ledger.tick, None
         try:
             with self._simulator:
@@ -213,6 +200,7 @@ class _Run:
     def _keep_first_round(self, world: World) -> None:
         outcome, program = self.outcome, self._script.program
         outcome.calls, outcome.sequence_batch = tuple(self._progress.calls), self._progress.sequence_batch
+        outcome.loader_sizes = tuple(self._replay.loader_sizes.items())
         outcome.optimizers = len(self._progress.steps)
         outcome.sources = tuple(self._materials.sources.values())
         for name in program.assigned:
@@ -224,7 +212,7 @@ class _Run:
         return self._progress.is_steady(self._script.optimizers)
 
     def _stop_if_steady(self) -> None:
-        if self._script.cuts_loops and self._has_looped():
+        if self._script.loops is Loops.CUT and self._has_looped():
             self._tracker.inventory.claim_state()
             self._end = self._tracker.ledger.tick
             raise _Steady
@@ -252,6 +240,8 @@ class _Run:
             if source.address[0] is not Kind.EARLIER or ("tensor", source.address[1]) in used
         )
         notes = [*self._simulator.notes, *self._replay.notes]
+        if outcome.was_cut:
+            notes.append("The loop in the step was followed until its second optimizer step.")
         if self._script.is_compiled or tracker.ran_compiled_code:
             notes.append(_COMPILED_NOTE)
         warnings = (*self._simulator.warnings, *tracker.inventory.warnings, *leftovers)

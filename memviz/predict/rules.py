@@ -21,7 +21,7 @@ _GUESSED_SCALAR = (
     "taken as 1, any() as False and all() as True."
 )
 _GUESSED_ROUTING = "The choices of topk depend on the weights, and were spread evenly."
-_MOST_ROUTED = 2**22
+_MOST_MADE_UP = 2**22
 
 
 class Call(NamedTuple):
@@ -74,6 +74,20 @@ def _compare_scalars(call: Call, *operands: Any) -> Any:
 def _or_one(call: Call, operand: Any) -> Any:
     is_unknown = isinstance(operand, Tensor) and not call.memory.knows(operand)
     return torch.ones_like(operand, device="cpu") if is_unknown else operand
+
+
+@_rule("bitwise_or", "logical_or", "bitwise_and", "logical_and")
+def _decided_by_one_side(call: Call, *operands: Any) -> Any:
+    """True or anything is true, and false and anything is false. `generate` ends its loop this way."""
+    is_or = call.operator.name.endswith("_or")
+    known = [each for each in operands if isinstance(each, Tensor) and call.memory.knows(each)]
+    if call.kwargs or len(known) != 1 or known[0].numel() == 0:
+        return NotImplemented
+    result = call.meta_results()
+    is_decided = (result.dtype is torch.bool and known[0].all()) if is_or else not known[0].any()
+    if not is_decided or math.prod(result.shape) > _MOST_MADE_UP:
+        return NotImplemented
+    return torch.full(result.shape, is_or, dtype=result.dtype, device="cpu")
 
 
 def _selected(call: Call, mask: Tensor) -> int:
@@ -135,7 +149,7 @@ def _topk(call: Call, tensor: Tensor, k: int, dim: int = -1, *options: Any) -> A
         return NotImplemented
     values, indices = call.meta_results()
     count = math.prod(indices.shape)
-    if count > _MOST_ROUTED or dim not in (-1, tensor.dim() - 1):
+    if count > _MOST_MADE_UP or dim not in (-1, tensor.dim() - 1):
         return NotImplemented
     call.note(_GUESSED_ROUTING)
     return values, (torch.arange(count, device="cpu") % max(tensor.shape[dim], 1)).reshape(indices.shape)
@@ -186,6 +200,25 @@ def _lstm(call: Call, sequence: Tensor, *others: Any) -> Any:
     steps, batch, inputs = sequence.shape
     size = cpu.lstm_workspace_bytes(steps, batch, inputs, hidden.shape[-1], sequence.dtype.itemsize)
     return output, hidden, cell, Layout.dense((size,), torch.uint8)
+
+
+@_rule("_grouped_mm")
+def _grouped_matmul(call: Call, left: Tensor, right: Tensor, offsets: Tensor | None = None, *options: Any) -> Layout:
+    """The meta kernel takes only what a GPU's does, which is bfloat16."""
+    groups: tuple[int, ...] = ()
+    if left.dim() == right.dim():
+        groups = (len(left if offsets is None else offsets),)
+    return Layout.dense((*groups, left.shape[-2], right.shape[-1]), left.dtype)
+
+
+@_rule("_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(
+    call: Call, table: Tensor, index: Tensor, offsets: Tensor, scales: bool = False, mode: int = 0, *options: Any
+) -> Any:
+    _check_rows(call, index, table.shape[0])
+    *results, positions_of_maxima = call.meta_results()
+    takes_maxima = mode == 2
+    return (*results, positions_of_maxima if takes_maxima else Layout.dense(offsets.shape, offsets.dtype))
 
 
 @_rule("convolution")

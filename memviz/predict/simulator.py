@@ -42,6 +42,8 @@ class Simulator(internals.TorchDispatchMode):
         self.notes: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
         self.operators = 0
+        self._limit = MOST_OPERATORS
+        self._runaway_at: int | None = None
         self._tracker, self._ledger, self._memory = tracker, tracker.ledger, memory
         self._scratch, self._on_source = scratch, on_source
         self._finds_holders = scratch is None
@@ -50,6 +52,12 @@ class Simulator(internals.TorchDispatchMode):
         self._node: int | None = None
         self._overwrite: tuple[int, int] | None = None
         self._matmul_at: tuple[int, int] | None = None
+
+    def start_round(self, runaway_operators: int | None) -> None:
+        self._runaway_at = None if runaway_operators is None else self.operators + runaway_operators
+        self._limit = min(self._runaway_at or MOST_OPERATORS, MOST_OPERATORS)
+        if self._scratch:
+            self._scratch.start_round()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -71,11 +79,8 @@ class Simulator(internals.TorchDispatchMode):
                 return internals.run_composite(op, args, kwargs)
 
         self.operators += 1
-        if self.operators > MOST_OPERATORS:
-            raise TooLargeError(
-                f"The step runs more than {MOST_OPERATORS:,} operators, more than memviz simulates. "
-                "Ask about a smaller size, or profile one step of the loop."
-            )
+        if self.operators > self._limit:
+            raise self._too_long()
         frame = sys._getframe(1)
         self._locate(frame)
         if kwargs.get("device") is not None:
@@ -90,6 +95,17 @@ class Simulator(internals.TorchDispatchMode):
             self._expect_overwrite(args[0], results, frame)
         self._matmul_at = (id(frame), frame.f_lasti) if operator.name in _MATMULS else None
         return results
+
+    def _too_long(self) -> MemvizError:
+        if self._limit == self._runaway_at:
+            return MemvizError(
+                "There are no what-ifs, because on shapes alone the step runs far longer than it really did: "
+                "a loop waits for a value that depends on the weights. Give that loop a fixed length."
+            )
+        return TooLargeError(
+            f"The step runs more than {MOST_OPERATORS:,} operators, more than memviz simulates. "
+            "Ask about a smaller size, or profile one step of the loop."
+        )
 
     def _locate(self, frame: FrameType) -> None:
         if self._overwrite:
@@ -133,7 +149,9 @@ class Simulator(internals.TorchDispatchMode):
         try:
             prediction = shapes.predict(operator, key, args, kwargs)
         except RuntimeError as error:
-            if not (operator.is_value_dependent or _lacks_meta_kernel(error)):
+            # A meta kernel can be stricter than the CPU's, so where that is affordable the CPU's decides.
+            is_affordable = not operator.written and _storage_bytes(operands) <= _MOST_BYTES_ON_ZEROS // 16
+            if not (is_affordable or operator.is_value_dependent or _lacks_meta_kernel(error)):
                 raise
             return self._run_on_zeros(operator, args, kwargs, operands)
         if (
@@ -180,8 +198,7 @@ class Simulator(internals.TorchDispatchMode):
             targets = list(operator.targets(args, kwargs))
             returned = len(internals.schema_of(operator.op).returns)
             return None if not returned else targets[0] if returned == 1 else tuple(targets[:returned])
-        size = sum(storage.nbytes() for operand in operands for storage in storages_of(operand))
-        if size > _MOST_BYTES_ON_ZEROS:
+        if _storage_bytes(operands) > _MOST_BYTES_ON_ZEROS:
             raise TooLargeError(
                 f"{operator.name} has no meta kernel for these operands, which are too large to run it on zeros. "
                 "Ask about a smaller size, or give it one with torch.library.register_fake."
@@ -278,6 +295,10 @@ _UNSEEN_SCRATCH = (
     "Scratch space inside convolution and LSTM kernels is left out, because only a real run shows it. "
     "To include it, profile a small size for real and ask what_if for the large one."
 )
+
+
+def _storage_bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(storage.nbytes() for tensor in tensors for storage in storages_of(tensor))
 
 
 def _lacks_meta_kernel(error: RuntimeError) -> bool:
