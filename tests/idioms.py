@@ -151,6 +151,23 @@ held_out = torch.randn(2000, 6)
         loop("for x, y in loader:", ROW_STEP) + "with torch.no_grad():\n    score = net(held_out).mean().item()",
         *ONLY_BATCH,
     ),
+    "evaluation that overtakes training": Idiom(
+        WIDE + "loader = DataLoader(TensorDataset(torch.randn(1000, 6), torch.randint(5, (1000,))), $b)\nheld_out = torch.randn(300, 6)\n",
+        loop("for turn, (x, y) in enumerate(loader):", ROW_STEP + "if turn % 4 == 3:\n    with torch.no_grad():\n        net(held_out)"),
+        (250,), (50,),
+    ),
+    "results gathered over a loader": Idiom(
+        WIDE.replace(OPTIMIZER, "") + "loader = DataLoader(torch.randn(1000, 6), $b)\n",
+        "with torch.no_grad():\n    total = torch.cat([net[0](x) for x in loader]).sum()", (50,), (200,),
+    ),
+    "outputs kept while training": Idiom(
+        WIDE + "loader = DataLoader(TensorDataset(torch.randn(1000, 6), torch.randint(5, (1000,))), $b)\n",
+        "kept = []\n" + loop("for x, y in loader:", ROW_STEP + "kept.append(x.repeat(1, 100))"), (500,), (50,),
+    ),
+    "examples joined end to end": Idiom(
+        WIDE + "loader = DataLoader([torch.randn(9 + i % 3, 6) for i in range(200)], $b, collate_fn=torch.cat)\n",
+        "loss = net(next(iter(loader))).square().mean()" + UPDATE, (12,), (30,),
+    ),
     "shuffled slice": Idiom(
         WIDE + "X, Y = torch.randn(900, 6), torch.randint(5, (900,))\n",
         "picked = torch.randperm(len(X))[:$b]\nx, y = X[picked], Y[picked]\n" + ROW_STEP, *ONLY_BATCH,

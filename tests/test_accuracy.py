@@ -208,6 +208,23 @@ def lora_on_llama():
     return on_tokens(get_peft_model(LlamaForCausalLM(config), LoraConfig(r=4, target_modules=["q_proj"])), 300)
 
 
+@case((2, 16), (6, 40))
+def mixture_of_experts():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return on_tokens(MixtralForCausalLM(MixtralConfig(vocab_size=300, num_hidden_layers=1, **sizes)), 300)
+
+
+@case((2, 8), (6, 30))
+def generation():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=300, n_embd=32, n_layer=1, n_head=2, eos_token_id=0)).eval()
+    options = {"min_new_tokens": 5, "max_new_tokens": 5, "pad_token_id": 0}
+    return lambda batch, seq: model.generate(torch.ones(batch, seq).long(), **options)
+
+
 def true_peak(build, sizes):
     return allocator_peak(lambda: functools.partial(build(), *sizes))
 

@@ -104,6 +104,7 @@ def test_the_users_objects_are_untouched(setup, cell, state, monkeypatch):
         ("", "with open('out', 'a') as file:\n    file.write('line')"),
         ("file = open('out', 'w', buffering=1)", "print(len(x), file=file)"),
         ("", "pathlib.Path('out').write_text(str(len(x)))"),
+        ("import csv\nrows = csv.writer(open('out', 'w', buffering=1))", "rows.writerow([len(x)])"),
         ("", "np.save('out', x.numpy())"),
         ("", "torch.save(x, 'new')\nos.replace('new', 'out')\nos.makedirs(f'run{len(x)}')"),
         ("import matplotlib\nmatplotlib.use('agg')", "import matplotlib.pyplot as plt\nfigure, axes = plt.subplots()\nplt.savefig(f'{len(x)}.png')\nplt.close()"),
@@ -123,6 +124,12 @@ def test_a_subprocess_is_refused_rather_than_run_again(tmp_path, monkeypatch):
         measured.what_if()
     assert (tmp_path / "out").read_text().split() == ["ran"]
     assert "Peak" in str(measured)
+
+
+def test_a_thread_is_refused_because_it_would_outlive_the_fence():
+    measured = Notebook(SETUP + "import threading").profile(STEP + "threading.Thread(target=int).start()")
+    with pytest.raises(memviz.MemvizError, match="starts a thread"):
+        measured.what_if()
 
 
 def test_nothing_is_printed_or_logged(capfd, caplog):

@@ -209,6 +209,8 @@ def test_an_error_passes_through_and_leaves_nothing_behind(error, dry):
         (lambda step: memviz.profile(step, steps=1.5), "steps must be"),
         (lambda step: memviz.profile(step, device="T4"), "no model of the device 'T4'"),
         (lambda step: memviz.profile(step, batch="nothing"), "no integer or tensor named 'nothing'"),
+        (lambda step: memviz.profile(blocks()), "a step, not a model"),
+        (lambda step: memviz.profile(lambda: 1, batch=8), r"cannot call step\(batch=8\)"),
         (lambda step: memviz.profile(step()), "Pass step, not step()"),
         (lambda step: memviz.profile(lambda: 1 + 1), "no tensor work"),
         (lambda step: memviz.profile(lambda: 1 + 1, dry=True), "no tensor work"),

@@ -86,6 +86,20 @@ def test_a_mask_that_depends_on_weights_is_an_upper_bound_with_a_warning():
     assert "upper bound" in predicted.warnings[0]
 
 
+def test_a_loop_that_waits_for_a_guessed_value_is_stopped():
+    cell = "level = net(x).sum() * 0\nwhile level.item() < 3:\n    level = level + 1"
+    measured = Notebook("net, x = nn.Linear(4, 4), torch.ones(8, 4)").profile(cell)
+    with pytest.raises(memviz.MemvizError, match="a loop waits for a value"):
+        measured.what_if()
+
+
+def test_an_argument_that_the_step_stops_following_is_warned_of():
+    model, x = nn.Linear(4, 4), torch.ones(32, 4)
+    measured = memviz.profile(lambda batch: model(x[:batch]), batch=16)
+    assert measured.what_if(batch=32).warnings == []
+    assert measured.what_if(batch=99).warnings == ["With batch=99 the step gives model an input of shape (32, 4)."]
+
+
 def test_a_dry_convolution_warns_that_scratch_is_missing():
     step = on_sequences(nn.Conv1d(4, 4, 3), lambda batch, seq: (batch, 4, seq))
     assert "Scratch space" in memviz.profile(step, batch=2, seq=9, dry=True).warnings[0]

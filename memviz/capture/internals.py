@@ -101,6 +101,10 @@ def keeps_saved_tensors(node: Any, most_nodes: int = 50) -> bool:
     return False
 
 
+def is_in_function_transform() -> bool:
+    return _C._functorch.maybe_current_level() is not None
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from memviz.record.trace import NO_LAYER, Allocations, Category, Column, Phase
 
+_A_FEW_SCALARS = 64
 _FOREVER = np.iinfo(np.int64).max
 
 
@@ -65,9 +66,9 @@ class Ledger:
             self._places.append(self._places[-1] if is_clearing else self.place)
             self._died[index] = self.tick
 
-    @property
-    def live_count(self) -> int:
-        return len(self._live)
+    def count_live_blocks(self) -> int:
+        """Return how many storages are alive, leaving out scalars such as a list of past losses."""
+        return sum(self._size[index] > _A_FEW_SCALARS for index in self._live.values())
 
     def entry_at(self, address: int) -> int | None:
         return self._live.get(address)

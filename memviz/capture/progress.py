@@ -11,9 +11,6 @@ from torch.nn.utils.rnn import PackedSequence
 from memviz.capture.tensors import shape_of, tensors_in
 from memviz.record.trace import Shape
 
-_STEADY_STEPS = 2
-_MOST_STEPS = 12
-
 
 class ModelCall(NamedTuple):
     """A call of a module with parameters, from outside any other module."""
@@ -47,15 +44,6 @@ class Progress:
     def before_backward(self) -> None:
         self.on_backward()
         self.backward_passes += 1
-
-    def is_steady(self, optimizers: int) -> bool:
-        """Whether a loop with this many optimizers has come round often enough to repeat itself."""
-        if not optimizers and not self.steps:
-            return self.backward_passes > _STEADY_STEPS
-        counts = self.steps.values()
-        return max(counts, default=0) >= _MOST_STEPS or (
-            len(counts) >= optimizers and min(counts, default=0) >= _STEADY_STEPS
-        )
 
     def enter_module(self, module: nn.Module, path: str, args: Any, kwargs: Any, is_outermost: bool) -> None:
         if self.sequence_batch is None and isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):

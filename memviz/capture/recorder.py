@@ -63,8 +63,8 @@ class Recorder:
             raise MemvizError("PyTorch's profiler is already running, and only one can. Stop it first.")
         inventory = self._tracker.inventory
         inventory.take_stock(holdings)
-        self._reader.reads_operands = inventory.needs_operands
-        if not inventory.needs_operands:
+        self._records_operands = self._reader.reads_operands = inventory.needs_operands
+        if not self._records_operands:
             inventory.use_all_weights()
         self._profiler = torch.autograd.profiler.profile(profile_memory=True, record_shapes=self._reader.reads_operands)
         with contextlib.ExitStack() as stack:
@@ -96,6 +96,8 @@ class Recorder:
             f"The step also allocated memory on {device}, which is not counted: only the CPU is measured."
             for device in sorted(self._reader.other_devices)
         ]
+        if tracker.ran_function_transform and self._records_operands:
+            warnings.append("Recording keeps tensors made under torch.func alive, so the peak may be too high.")
         notes = (*_NOTES, *([_COMPILED_NOTE] if tracker.ran_compiled_code else []))
         return Recording(
             trace=replace(trace, notes=notes, warnings=tuple(warnings)),

@@ -45,6 +45,7 @@ class Tracker:
         self.progress = progress
         self.place = self.ledger.place
         self.ran_compiled_code = False
+        self.ran_function_transform = False
         self.is_active = False
         self.failed_row = NO_LAYER
         """The innermost module that raised, unless another has finished since."""
@@ -163,6 +164,7 @@ class Tracker:
         if is_outermost:
             self._claim_inputs((args, kwargs), number)
             self._ran_module_since_backward = True
+            self.ran_function_transform |= internals.is_in_function_transform()
             self.ran_compiled_code |= internals.compiled_original(module) is not None
         self._count_call(row)
         self._modules.append((row, isinstance(module, internals.LossModule)))
@@ -208,6 +210,7 @@ class Tracker:
         number = internals.next_sequence_number()
         if not self._backward_depth:
             self.progress.before_backward()
+            self.ran_function_transform |= internals.is_in_function_transform()
             self.locate(sys._getframe(), number)
             self._post(self.ledger.start_backward, self.place._replace(phase=Phase.BACKWARD))
         modules, self._modules = self._modules, []

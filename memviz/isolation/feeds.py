@@ -29,6 +29,8 @@ class Feed:
     batches: list[Snapshot] = field(default_factory=list)
     served: int = 0
     has_ended: bool = False
+    is_gathered: bool = False
+    """Whether the step keeps something of every batch, so that their number matters."""
     source: Iterator[Any] | None = None
     """Where to get batches if no real run recorded them."""
     length: int | None = None
@@ -59,7 +61,7 @@ class Feed:
         if self.source and not self.has_ended and self.served == _MOST_BATCHES:
             self.served, self.has_ended = self.length or _MOST_BATCHES, True
         batches, count = self.batches, self.served
-        if self.has_ended and growth != 1 and batches:
+        if self.has_ended and self.is_gathered and growth != 1 and batches:
             share = _rows(batches[-1]) / _rows(batches[0]) if len(batches) == count else 1
             batches = batches[:-1] if share < 1 else batches
             count = max(round((count - 1 + min(share, 1)) / growth), min(count, 1))

@@ -40,9 +40,9 @@ _NATIVE_WRITERS = (
 )
 """These write from native code, where no audit hook sees it."""
 _REFUSED_EVENTS = frozenset({
-    "os.chmod", "os.exec", "os.fork", "os.kill", "os.link", "os.mkdir", "os.posix_spawn", "os.remove", "os.rename",
-    "os.rmdir", "os.symlink", "os.system", "os.truncate", "os.utime", "socket.connect", "sqlite3.connect", "subprocess.Popen",
-    "builtins.input",
+    "builtins.input", "os.chmod", "os.exec", "os.fork", "os.kill", "os.link", "os.mkdir", "os.posix_spawn",
+    "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.system", "os.truncate", "os.utime", "socket.connect",
+    "sqlite3.connect", "subprocess.Popen",
 })  # fmt: skip
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
@@ -164,10 +164,16 @@ def _silence(stack: contextlib.ExitStack) -> None:
             bar = sys.modules[module].tqdm
             stack.enter_context(patched(bar, "monitor_interval", 0))
             _replace(stack, bar, "__init__", functools.partial(_hidden_bar, bar.__init__))
+            _replace(stack, bar, "__iter__", _iterate_like_a_visible_bar)
 
 
 def _hidden_bar(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*args, **(kwargs | {"disable": True}))
+
+
+def _iterate_like_a_visible_bar(bar: Any) -> Iterator[Any]:
+    for item in bar.iterable:  # noqa: UP028  Holding the item makes `enumerate` keep a batch, as it really does.
+        yield item
 
 
 def _divert_files(stack: contextlib.ExitStack) -> None:

@@ -9,14 +9,14 @@ import numpy as np
 
 from memviz.errors import MemvizError
 from memviz.predict.anchor import TIME_LOOP, Anchor, find_anchor, main_calls
+from memviz.predict.guesses import Guess, Guesser
 from memviz.predict.knobs import Kind, Knob, Setting, Turn, rescale
-from memviz.predict.plans import Candidates, Plan, is_named_for
+from memviz.predict.plans import Candidates, Plan
 from memviz.predict.rerun import Outcome
 from memviz.record.trace import Trace
 
 NOUNS = {"batch": "batch size", "seq": "sequence length"}
 
-_SHORTEST_TIME_LOOP = 3
 _MOST_PROBES = 40
 _MOST_DROP_TESTS = 6
 _MOST_LABELS = 6
@@ -51,11 +51,6 @@ class Axis:
         return rescale(recorded.extent(self.dim), self.size, target, self.name == "seq")
 
 
-class _Guess(NamedTuple):
-    size: int
-    dim: int | None
-
-
 class _Accepted(NamedTuple):
     axis: Axis
     target: int
@@ -67,7 +62,7 @@ class AxisFinder:
         self._baseline, self._integers, self._probe = baseline, integers, probe
         self._anchor = find_anchor(baseline.calls)
         self._failure: str | None = None
-        self._tried: set[tuple[Plan, _Guess]] = set()
+        self._tried: set[tuple[Plan, Guess]] = set()
 
     def find(self, name: str, given: str | None, other: Axis | None) -> Axis:
         """Return the axis, or raise an error that says how to name it."""
@@ -84,14 +79,18 @@ class AxisFinder:
             return doubtful.axis
         raise MemvizError(self._refusal(name, given))
 
-    def _candidates(self, name: str, guess: _Guess, taken: Plan) -> Candidates:
+    def _candidates(self, name: str, guess: Guess, taken: Plan) -> Candidates:
         dim = 0 if guess.dim is None else guess.dim
         shape = self._anchor.shape if self._anchor else ()
         flat_size = shape[0] * shape[1] if len(shape) > 1 else None
         return Candidates(name, guess.size, dim, self._integers, self._baseline.sources, taken, flat_size)
 
-    def _inferred_plans(self, name: str, other: Axis | None, taken: Plan) -> Iterator[tuple[Plan, _Guess]]:
-        guesses = list(dict.fromkeys(self._batch_guesses(other) if name == "batch" else self._seq_guesses(other)))
+    def _inferred_plans(self, name: str, other: Axis | None, taken: Plan) -> Iterator[tuple[Plan, Guess]]:
+        guesser, other_dim = Guesser(self._baseline, self._integers), other.dim if other else None
+        is_collated = any(knob.address[0] is Kind.LOADER for knob in taken)
+        guesses = list(
+            dict.fromkeys(guesser.batch(other_dim) if name == "batch" else guesser.seq(other_dim, is_collated))
+        )
         loader_sizes = [size for _, size in self._baseline.loader_sizes]
         if name == "batch" and loader_sizes and self._anchor and loader_sizes[0] not in self._anchor.shape[:2]:
             # The collate function joins examples end to end, or lists them.
@@ -105,67 +104,15 @@ class AxisFinder:
             if guess.dim not in (None, TIME_LOOP) and (name == "batch" or self._is_surely_a_sequence()):
                 yield from ((plan, guess) for plan in self._candidates(name, guess, taken).unlikely_plans())
 
-    def _loader_plan(self) -> tuple[Plan, _Guess]:
+    def _loader_plan(self) -> tuple[Plan, Guess]:
         sizes = self._baseline.loader_sizes
         knobs = tuple(Knob((Kind.LOADER, number), "the loader's batch_size", size) for number, size in sizes)
-        return knobs, _Guess(sizes[0][1], None)
+        return knobs, Guess(sizes[0][1], None)
 
     def _is_surely_a_sequence(self) -> bool:
         return bool(self._anchor and (self._anchor.is_integer or self._baseline.sequence_batch))
 
-    def _named_sizes(self, name: str) -> list[int]:
-        return [knob.size for knob in self._integers if is_named_for(name, knob)]
-
-    def _batch_guesses(self, seq: Axis | None) -> Iterator[_Guess]:
-        named = self._named_sizes("batch")
-        if self._anchor is None:
-            yield from (_Guess(size, None) for size in named)
-            yield from (_Guess(size, None) for size in self._leading_sizes(Kind.BATCH))
-            yield from (_Guess(size, None) for size in self._leading_sizes(Kind.EARLIER, Kind.NEW) if size > 1)
-            return
-        shape = self._anchor.shape
-        dims = [0, 1] if len(shape) > 2 or (len(shape) == 2 and self._anchor.is_integer) else [0]
-        for evidence in ([self._baseline.sequence_batch], named, self._leading_sizes(Kind.BATCH)):
-            if supported := [dim for dim in dims if shape[dim] in evidence]:
-                dims = supported
-                break
-        dims = [dim for dim in dims if not seq or dim != seq.dim]
-        for dim in dims[:1]:
-            # The model may get two views of each example, or a part of the batch at a time.
-            related = [size for size in (*named, *self._leading_sizes(Kind.BATCH)) if _divides(size, shape[dim])]
-            yield from (_Guess(size, dim) for size in ([shape[dim]] if shape[dim] in related else related))
-            yield _Guess(shape[dim], dim)
-            sizes = self._leading_sizes(Kind.EARLIER, Kind.NEW)
-            yield from (_Guess(size, dim) for size in sizes if _divides(size, shape[dim]) and size <= 16 * shape[dim])
-        yield from (_Guess(shape[dim], dim) for dim in dims[1:])
-
-    def _leading_sizes(self, *kinds: Kind) -> list[int]:
-        return [each.shape[0] for each in self._baseline.sources if each.address[0] in kinds and each.shape]
-
-    def _seq_guesses(self, batch: Axis | None) -> Iterator[_Guess]:
-        named = self._named_sizes("seq")
-        if self._anchor is None or (batch and batch.knobs[0].address[0] is Kind.LOADER):
-            yield from (_Guess(size, None) for size in named)
-            return
-        shape = self._anchor.shape
-        batch_dim = batch.dim if batch and batch.dim is not None else 0
-        dims = [dim for dim in range(len(shape)) if dim != batch_dim and shape[dim] > 1]
-        yield from (_Guess(shape[dim], dim) for dim in dims if shape[dim] in named)
-        yield from (_Guess(shape[dim] + 1, dim) for dim in dims if shape[dim] + 1 in named)
-        if self._anchor.calls >= _SHORTEST_TIME_LOOP:
-            yield _Guess(self._anchor.calls, TIME_LOOP)
-        if len(shape) in (2, 3):
-            yield from (_Guess(shape[dim], dim) for dim in dims)
-        elif len(shape) == 4 and self._baseline.sequence_batch and shape[1] == 1:  # A spectrogram.
-            yield from (_Guess(shape[dim], dim) for dim in reversed(dims))
-        # Tokens flattened into the batch.
-        yield from (
-            _Guess(size, batch_dim)
-            for size in named
-            if 1 < size < shape[batch_dim] and _divides(size, shape[batch_dim])
-        )
-
-    def _given_plans(self, name: str, given: str, other: Axis | None) -> Iterator[tuple[Plan, _Guess]]:
+    def _given_plans(self, name: str, given: str, other: Axis | None) -> Iterator[tuple[Plan, Guess]]:
         is_variable = any(same_name(knob.label, given) for knob in self._integers)
         if given.endswith(".batch_size") and self._baseline.loader_sizes and not is_variable:
             yield self._loader_plan()
@@ -179,7 +126,7 @@ class AxisFinder:
             dims = [dim for dim in range(len(shape)) if abs(shape[dim] - size) <= (name == "seq")]
             dims = [dim for dim in dims if not other or dim != other.dim]
         for dim in (*dims, None):
-            guess = _Guess(size, dim)
+            guess = Guess(size, dim)
             candidates = self._candidates(name, guess, (*(other.knobs if other else ()), *knobs))
             if knobs:
                 yield knobs, guess
@@ -211,7 +158,7 @@ class AxisFinder:
         dim = int(match[2]) % len(shape)
         return (Knob(source.address, f"{source.label}:{dim}", shape[dim], dim),) if source else (), shape[dim]
 
-    def _accepted(self, name: str, plans: Iterable[tuple[Plan, _Guess]]) -> Iterator[_Accepted]:
+    def _accepted(self, name: str, plans: Iterable[tuple[Plan, Guess]]) -> Iterator[_Accepted]:
         for plan, guess in plans:
             if not plan or (plan, guess) in self._tried or len(self._tried) >= _MOST_PROBES:
                 continue
@@ -250,7 +197,7 @@ class AxisFinder:
         return list(after.shape) == promised
 
     def _inputs_left_behind(self, axis: Axis, probe: Outcome) -> Iterator[str]:
-        if axis.name == "batch":
+        if axis.name == "batch" and (axis.dim is not None or len(probe.calls) == len(self._baseline.calls)):
             pairs = zip(main_calls(self._baseline.calls), main_calls(probe.calls), strict=False)
             fixed = (old for old, new in pairs if old.shapes == new.shapes and old.shapes[0][0] > 1)
             for call in list(fixed)[:1]:
@@ -306,10 +253,6 @@ class AxisFinder:
 def same_name(label: str, given: str) -> bool:
     """Whether two expressions name the same thing, taking `cfg['bs']` for `cfg.bs`."""
     return re.findall(r"\w+", label) == re.findall(r"\w+", given)
-
-
-def _divides(one: int, other: int) -> bool:
-    return min(one, other) > 1 and max(one, other) % min(one, other) == 0
 
 
 def _probe_targets(axis: Axis) -> list[int]:

@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from memviz.capture.progress import ModelCall
 from memviz.capture.recorder import Recording
+from memviz.predict.loops import Loops
 from memviz.predict.rerun import Outcome
-from memviz.predict.script import Loops, Script
-from memviz.record.trace import Phase, Trace
+from memviz.predict.script import Script
 from memviz.record.units import format_size
 
 _TOLERANCE = 0.02
@@ -45,14 +43,12 @@ def find_baseline(
     best = attempt(Loops.CUT)
     if not best.outcome.was_cut:
         return best
-    piles_up = _piles_up(recording.trace)
-    has_more = not _kinds(recording.calls) <= _kinds(best.outcome.calls) or _ends_in_forward(recording)
-    if recording.is_whole and (best.warnings or piles_up or has_more):
-        for loops in (Loops.WHOLE,) if piles_up else (Loops.SHORTENED, Loops.WHOLE):
+    if recording.is_whole and (best.warnings or _misses_calls(best.outcome, recording)):
+        for loops in (Loops.SHORTENED, Loops.WHOLE):
             longer = attempt(loops)
-            if longer.outcome.traces and not longer.warnings:
+            if longer.outcome.traces and not longer.warnings and not _misses_calls(longer.outcome, recording):
                 return longer
-    return best._replace(warnings=best.warnings or (_CUT_SHORT,)) if piles_up or has_more else best
+    return best._replace(warnings=best.warnings or (_CUT_SHORT,)) if _misses_calls(best.outcome, recording) else best
 
 
 def _disagreements(outcome: Outcome, recording: Recording, rounds: int) -> tuple[str, ...]:
@@ -70,23 +66,11 @@ def _disagreements(outcome: Outcome, recording: Recording, rounds: int) -> tuple
     )
 
 
-def _kinds(calls: Sequence[ModelCall]) -> set[tuple[str, bool]]:
-    return {(call.layer, call.trains) for call in calls}
+def _misses_calls(outcome: Outcome, recording: Recording) -> bool:
+    """Whether the real run used a model in a way that the simulation never reached, as for evaluation."""
 
+    def kinds(calls: Sequence[ModelCall], backward_passes: int) -> set[tuple[str, bool, bool]]:
+        return {(call.layer, call.trains, call.trains and call.backward_passes == backward_passes) for call in calls}
 
-def _ends_in_forward(recording: Recording) -> bool:
-    """Whether a model runs after the last backward pass, as in an evaluation without `no_grad`."""
-    return bool(recording.calls) and recording.calls[-1].backward_passes == recording.backward_passes
-
-
-def _piles_up(trace: Trace) -> bool:
-    """Whether the later steps of a loop start backward with more tensors alive than the early ones."""
-    starts = np.flatnonzero(np.diff((trace.phase_at == Phase.BACKWARD).astype(int)) == 1)[1:]
-    if len(starts) < 2:
-        return False
-    every = trace.allocations
-    is_large = every.size >= _SMALLEST_DISAGREEMENT // 16
-    alive = np.searchsorted(np.sort(every.born[is_large]), starts, "right")
-    alive -= np.searchsorted(np.sort(every.died[is_large]), starts, "right")
-    early, late = np.array_split(alive, 2)
-    return bool(late.max() > early.max())
+    seen = kinds(outcome.calls, -1 if outcome.was_cut else outcome.backward_passes)
+    return not kinds(recording.calls, recording.backward_passes if recording.is_whole else -1) <= seen

@@ -64,6 +64,8 @@ def rescale(size: int, recorded: int, target: int, allows_shift: bool) -> int:
 
 class Setting:
     def __init__(self, turns: Iterable[Turn] = ()) -> None:
+        turns = list(turns)
+        self.is_recorded_size = not turns
         self._turns: dict[Address, list[Turn]] = defaultdict(list)
         for turn in turns:
             self._turns[turn.knob.address].append(turn)

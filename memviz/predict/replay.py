@@ -1,6 +1,7 @@
 """Serving recorded batches to a simulation."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -16,10 +17,11 @@ from memviz.isolation.snapshot import Snapshot
 from memviz.isolation.tensor_specs import StorageSpec
 from memviz.predict.ghosts import Memory
 from memviz.predict.knobs import Kind, Setting
+from memviz.predict.loops import Loops, LoopWatch
 from memviz.predict.materials import Materials
-from memviz.predict.script import Loops, Script
+from memviz.predict.script import Script
 
-_REPEATS_OF_EVALUATION = 16
+_MOST_EVALUATION_BATCHES = 16
 
 
 @dataclass
@@ -27,17 +29,22 @@ class _Pass:
     backward_passes_at_start: int
     served: int = 0
     loader: DataLoader[Any] | None = None
-    live_tensors: list[int] = field(default_factory=list)
+    live_blocks: list[int] = field(default_factory=list)
+
+    @property
+    def is_growing(self) -> bool:
+        """Whether each of the latest batches has left more tensors alive."""
+        return all(before < after for before, after in itertools.pairwise(self.live_blocks[1:][-4:]))
 
 
 class Replay:
     def __init__(
-        self, script: Script, setting: Setting, materials: Materials, memory: Memory, tracker: Tracker
+        self, script: Script, setting: Setting, materials: Materials, memory: Memory, tracker: Tracker, loop: LoopWatch
     ) -> None:
         self.notes: dict[str, None] = {}
         self.loader_sizes: dict[int, int] = {}
         self._feeds, self._setting, self._loops = script.capsule.feeds, setting, script.loops
-        self._optimizers = script.optimizers
+        self._loop = loop
         self._materials, self._memory, self._tracker = materials, memory, tracker
         self._passes: dict[Feed, _Pass] = {}
         self._loader_passes = 0
@@ -68,6 +75,9 @@ class Replay:
     def next_batch(self, feed: Feed) -> Any:
         current = self._pass_over(feed)
         with internals.without_dispatch_modes():
+            current.live_blocks.append(self._tracker.ledger.count_live_blocks())
+            if self._setting.is_recorded_size and current.served >= 2:
+                feed.is_gathered = current.is_growing
             snapshot = None if self._has_shown_enough(current) else self._next_snapshot(feed, current)
             if snapshot is None:
                 raise StopIteration
@@ -78,13 +88,10 @@ class Replay:
         return self._passes.setdefault(feed, _Pass(self._tracker.progress.backward_passes))
 
     def _has_shown_enough(self, current: _Pass) -> bool:
-        progress = self._tracker.progress
-        if progress.backward_passes > current.backward_passes_at_start:
-            return self._loops is Loops.SHORTENED and current.served >= 2 and progress.is_steady(self._optimizers)
-        # An evaluation, which repeats itself unless it gathers results.
-        current.live_tensors.append(self._tracker.ledger.live_count)
-        recent = current.live_tensors[-_REPEATS_OF_EVALUATION:]
-        return self._loops is not Loops.WHOLE and current.served > _REPEATS_OF_EVALUATION and len(set(recent)) == 1
+        if self._tracker.progress.backward_passes > current.backward_passes_at_start:
+            return self._loops is Loops.SHORTENED and self._loop.has_settled() and current.served >= 2
+        is_repeating = current.served > _MOST_EVALUATION_BATCHES and not current.is_growing
+        return is_repeating and self._loops is not Loops.WHOLE
 
     def _next_snapshot(self, feed: Feed, current: _Pass) -> Snapshot | None:
         number = self._feeds.all.index(feed)

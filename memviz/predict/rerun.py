@@ -22,9 +22,10 @@ from memviz.isolation.tensor_specs import StorageSpec
 from memviz.predict import guards
 from memviz.predict.ghosts import Memory
 from memviz.predict.knobs import VALUES, Address, Kind, Setting, Source, Turn
+from memviz.predict.loops import Loops, LoopWatch
 from memviz.predict.materials import Materials
 from memviz.predict.replay import Replay
-from memviz.predict.script import Loops, Script
+from memviz.predict.script import Script
 from memviz.predict.simulator import Simulator
 from memviz.record.trace import NO_LAYER, Layer, Shape, Trace
 
@@ -55,6 +56,7 @@ class Outcome:
     was_cut: bool = False
     loader_sizes: tuple[tuple[int, int], ...] = ()
     """The number and batch size of each pass over a loader that can make batches of another size."""
+    backward_passes: int = 0
     optimizers: int = 0
     """How many took a step."""
 
@@ -105,7 +107,8 @@ class _Run:
         self._tracker = Tracker(script.program.file, _at_once, self._progress)
         self.memory = Memory(self._tracker.ledger)
         self._materials = Materials(self.memory, setting)
-        self._replay = Replay(script, setting, self._materials, self.memory, self._tracker)
+        self._loop = LoopWatch(self._progress, self._tracker.ledger, script.optimizers)
+        self._replay = Replay(script, setting, self._materials, self.memory, self._tracker, self._loop)
         self._simulator = Simulator(self._tracker, self.memory, script.scratch, self._materials.resize_new)
         self._rounds: list[_Round] = []
         self._end: int | None = None
@@ -123,7 +126,7 @@ class _Run:
             ):
                 for _ in range(rounds):
                     self._run_round(world, literals)
-                    if self.outcome.failure or (self._has_looped() and not exactly):
+                    if self.outcome.failure or (self._loop.has_looped() and not exactly):
                         break
             self._module_rows = self._tracker.inventory.close()
 
@@ -181,7 +184,7 @@ class _Run:
         gc.collect(0)
         script, ledger = self._script, self._tracker.ledger
         self._replay.rewind()
-        self._progress.restart()
+        self._loop.restart()
         self._simulator.start_round(script.runaway_operators)
         start, self._end = ledger.tick, None
         try:
@@ -201,18 +204,15 @@ class _Run:
         outcome, program = self.outcome, self._script.program
         outcome.calls, outcome.sequence_batch = tuple(self._progress.calls), self._progress.sequence_batch
         outcome.loader_sizes = tuple(self._replay.loader_sizes.items())
-        outcome.optimizers = len(self._progress.steps)
+        outcome.optimizers, outcome.backward_passes = len(self._progress.steps), self._progress.backward_passes
         outcome.sources = tuple(self._materials.sources.values())
         for name in program.assigned:
             value = (world.values or program.namespace).get(name)
             if isinstance(value, torch.Tensor) and not value.is_nested:
                 outcome.shapes[name] = tuple(value.shape)
 
-    def _has_looped(self) -> bool:
-        return self._progress.is_steady(self._script.optimizers)
-
     def _stop_if_steady(self) -> None:
-        if self._script.loops is Loops.CUT and self._has_looped():
+        if self._script.loops is Loops.CUT and self._loop.has_settled():
             self._tracker.inventory.claim_state()
             self._end = self._tracker.ledger.tick
             raise _Steady
@@ -241,10 +241,10 @@ class _Run:
         )
         notes = [*self._simulator.notes, *self._replay.notes]
         if outcome.was_cut:
-            notes.append("The loop in the step was followed until its second optimizer step.")
+            notes.append("The loop in the step was followed until it repeated itself.")
         if self._script.is_compiled or tracker.ran_compiled_code:
             notes.append(_COMPILED_NOTE)
-        warnings = (*self._simulator.warnings, *tracker.inventory.warnings, *leftovers)
+        warnings = (*self._simulator.warnings, *tracker.inventory.warnings, *self._loop.warnings, *leftovers)
         for start, end, layers in self._rounds:
             span = tracker.ledger.span(used, start, end)
             trace = tracker.rows.build_trace(layers, span, self._module_rows, measured=False)

@@ -2,21 +2,11 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from enum import Enum, auto
 
 from memviz.isolation.capsule import Capsule
+from memviz.predict.loops import Loops
 from memviz.predict.scratch import Scratch
 from memviz.predict.step import Program
-
-
-class Loops(Enum):
-    """What to do once a training loop has begun to repeat itself."""
-
-    CUT = auto()
-    """End the step."""
-    SHORTENED = auto()
-    """End the pass over the loader, and go on to what follows it."""
-    WHOLE = auto()
 
 
 @dataclass(frozen=True)

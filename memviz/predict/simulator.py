@@ -198,6 +198,8 @@ class Simulator(internals.TorchDispatchMode):
             targets = list(operator.targets(args, kwargs))
             returned = len(internals.schema_of(operator.op).returns)
             return None if not returned else targets[0] if returned == 1 else tuple(targets[:returned])
+        if operator.name == "aten::clone" and self._node is not None and self._node >= sys.maxsize:
+            return args[0].detach()  # Unwatched, autograd takes over a sparse gradient without a copy.
         if _storage_bytes(operands) > _MOST_BYTES_ON_ZEROS:
             raise TooLargeError(
                 f"{operator.name} has no meta kernel for these operands, which are too large to run it on zeros. "

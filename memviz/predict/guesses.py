@@ -1,0 +1,82 @@
+"""Guesses at the batch size and the sequence length, likeliest first."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from memviz.predict.anchor import TIME_LOOP, find_anchor, main_calls
+from memviz.predict.knobs import Kind, Knob
+from memviz.predict.plans import is_named_for
+from memviz.predict.rerun import Outcome
+
+_SHORTEST_TIME_LOOP = 3
+
+
+class Guess(NamedTuple):
+    size: int
+    dim: int | None
+    """Where the model's input shows it, if anywhere."""
+
+
+class Guesser:
+    def __init__(self, baseline: Outcome, integers: Sequence[Knob]) -> None:
+        self._baseline, self._integers = baseline, integers
+        self._anchor = find_anchor(baseline.calls)
+
+    def _named_sizes(self, name: str) -> list[int]:
+        return [knob.size for knob in self._integers if is_named_for(name, knob)]
+
+    def batch(self, seq_dim: int | None) -> Iterator[Guess]:
+        named = self._named_sizes("batch")
+        if self._anchor is None:
+            yield from (Guess(size, None) for size in named)
+            yield from (Guess(size, None) for size in self._leading_sizes(Kind.BATCH))
+            yield from (Guess(size, None) for size in self._leading_sizes(Kind.EARLIER, Kind.NEW) if size > 1)
+            return
+        shape = self._anchor.shape
+        dims = [0, 1] if len(shape) > 2 or (len(shape) == 2 and self._anchor.is_integer) else [0]
+        for evidence in ([self._baseline.sequence_batch], named, self._leading_sizes(Kind.BATCH)):
+            if supported := [dim for dim in dims if shape[dim] in evidence]:
+                dims = supported
+                break
+        dims = [dim for dim in dims if dim != seq_dim]
+        for dim in dims[:1]:
+            # The model may get two views of each example, or a part of the batch at a time.
+            related = [size for size in (*named, *self._leading_sizes(Kind.BATCH)) if _divides(size, shape[dim])]
+            yield from (Guess(size, dim) for size in ([shape[dim]] if shape[dim] in related else related))
+            yield Guess(shape[dim], dim)
+            sizes = self._leading_sizes(Kind.EARLIER, Kind.NEW)
+            yield from (Guess(size, dim) for size in sizes if _divides(size, shape[dim]) and size <= 16 * shape[dim])
+            if self._anchor.calls > 1:  # Chunks of a fixed size, of which a larger batch has more.
+                yield from (Guess(size, None) for size in sizes if size == self._anchor.calls * shape[dim])
+        yield from (Guess(shape[dim], dim) for dim in dims[1:])
+
+    def _leading_sizes(self, *kinds: Kind) -> list[int]:
+        return [each.shape[0] for each in self._baseline.sources if each.address[0] in kinds and each.shape]
+
+    def seq(self, batch_dim: int | None, is_collated: bool) -> Iterator[Guess]:
+        named = self._named_sizes("seq")
+        if self._anchor is None or is_collated:
+            yield from (Guess(size, None) for size in named)
+            return
+        shape = self._anchor.shape
+        batch_dim = batch_dim or 0
+        dims = [dim for dim in range(len(shape)) if dim != batch_dim and shape[dim] > 1]
+        yield from (Guess(shape[dim], dim) for dim in dims if shape[dim] in named)
+        yield from (Guess(shape[dim] + 1, dim) for dim in dims if shape[dim] + 1 in named)
+        if self._anchor.calls >= _SHORTEST_TIME_LOOP:
+            yield Guess(self._anchor.calls, TIME_LOOP)
+        if len(shape) in (2, 3):
+            yield from (Guess(shape[dim], dim) for dim in dims)
+        elif len(shape) == 4 and self._baseline.sequence_batch and shape[1] == 1:  # A spectrogram.
+            yield from (Guess(shape[dim], dim) for dim in reversed(dims))
+        # Tokens flattened into the batch.
+        yield from (
+            Guess(size, batch_dim) for size in named if 1 < size < shape[batch_dim] and _divides(size, shape[batch_dim])
+        )
+        # The tokens that go with an image or a clip of fixed size.
+        others = main_calls(self._baseline.calls)[0].shapes[1:]
+        yield from (Guess(other[1], None) for other in others if len(other) == 2 and len(shape) > 2 and other[1] > 1)
+
+
+def _divides(one: int, other: int) -> bool:
+    return min(one, other) > 1 and max(one, other) % min(one, other) == 0
