@@ -59,6 +59,8 @@ def _tokenizes(cls: type) -> bool:
 
 
 def is_user_class(cls: type) -> bool:
+    if cls.__module__ == "__main__":  # Whatever launcher `sys.modules` holds under that name.
+        return True
     methods = [member for member in vars(cls).values() if isinstance(member, FunctionType)]
     module = sys.modules.get(cls.__module__)
     if module is not None:

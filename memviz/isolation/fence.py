@@ -150,7 +150,7 @@ class _Muted:
 
 
 def _silence(stack: contextlib.ExitStack) -> None:
-    for name in ("stdout", "stderr"):
+    for name in ("stdout", "stderr", "__stdout__", "__stderr__"):
         stack.enter_context(patched(sys, name, _Muted(getattr(sys, name))))
     stack.enter_context(warnings.catch_warnings(action="ignore"))
     for name in ("handle", "addHandler", "removeHandler", "setLevel"):

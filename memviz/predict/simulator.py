@@ -125,27 +125,15 @@ class Simulator(internals.TorchDispatchMode):
         operands: list[torch.Tensor] = []
         arguments = (*args, *kwargs.values()) if kwargs else args
         key = (operator, shapes.signature(arguments, operator.ignores_numbers, operands), *kwargs)
-        is_known = True
-        unknown, owned = self._memory.unknown, self._memory.owned
-        for operand in operands:
-            if operand.layout is not torch.strided or operand.is_nested:
-                return self._run_on_zeros(operator, args, kwargs, operands)
-            address = operand.untyped_storage().data_ptr()
-            if address not in owned and operand.requires_grad:
-                self._refuse_foreign_training()
-            if address in unknown and operator.reads_values and (address or operand.is_meta):
-                is_known = False
-        if is_known and operator.is_value_dependent and not operator.written and operator.name != "aten::index":
+        if any(operand.layout is not torch.strided or operand.is_nested for operand in operands):
+            return self._run_on_zeros(operator, args, kwargs, operands)
+        is_known = self._check_operands(operands) or not operator.reads_values
+        if is_known and self._is_worth_computing(operator, key, args, kwargs, operands):
             return self._compute(operator, args, kwargs, counted)
-
-        rule = RULES.get(operator.name) if not operator.written else None
-        if rule and not (is_known and self._is_cheap(operator, key, args, kwargs, operands)):
+        if not operator.written and (rule := RULES.get(operator.name)):
             results = rule(Call(operator, args, kwargs, self._memory, self._note, self._warn), *args)
             if results is not NotImplemented:
                 return self._build(results, operands, counted)
-        elif rule:
-            return self._compute(operator, args, kwargs, counted)
-
         try:
             prediction = shapes.predict(operator, key, args, kwargs)
         except RuntimeError as error:
@@ -154,14 +142,6 @@ class Simulator(internals.TorchDispatchMode):
             if not (is_affordable or operator.is_value_dependent or _lacks_meta_kernel(error)):
                 raise
             return self._run_on_zeros(operator, args, kwargs, operands)
-        if (
-            is_known
-            and self._node is None
-            and not prediction.resized
-            and values.is_worth_computing(operator, prediction, operands)
-            and not any(map(self._memory.is_foreign, operator.targets(args, kwargs)))
-        ):
-            return self._compute(operator, args, kwargs, counted)
         for position, layout in prediction.resized:
             self._refuse_foreign(operands[position])
             operands[position].set_(self._memory.ghost(layout).untyped_storage(), 0, layout.shape, layout.stride)
@@ -169,17 +149,33 @@ class Simulator(internals.TorchDispatchMode):
             self._forget_targets(operator, args, kwargs)
         return self._build(prediction.results, operands, counted)
 
-    def _refuse_foreign_training(self) -> None:
-        if torch.is_grad_enabled() or self._node is not None:
-            raise MemvizError(UNCOPIED_MODEL)
+    def _check_operands(self, operands: list[torch.Tensor]) -> bool:
+        """Refuse to train the user's own tensors, and return whether every operand's values are known."""
+        is_known, unknown, owned = True, self._memory.unknown, self._memory.owned
+        for operand in operands:
+            address = operand.untyped_storage().data_ptr()
+            if address not in owned and operand.requires_grad and (torch.is_grad_enabled() or self._node is not None):
+                raise MemvizError(UNCOPIED_MODEL)
+            if address in unknown and (address or operand.is_meta):
+                is_known = False
+        return is_known
 
-    def _is_cheap(self, operator: Operator, key: Any, args: Arguments, kwargs: Keywords, operands: Any) -> bool:
-        if any(operand.requires_grad for operand in operands):
-            return False
-        try:
-            return values.is_worth_computing(operator, shapes.predict(operator, key, args, kwargs), operands)
-        except RuntimeError:  # The meta kernel needs values, and they are all here.
+    def _is_worth_computing(
+        self, operator: Operator, key: Any, args: Arguments, kwargs: Keywords, operands: list[torch.Tensor]
+    ) -> bool:
+        # Indexing by integers is tagged so too, and can make a whole batch.
+        if operator.is_value_dependent and not operator.written and operator.name != "aten::index":
             return True
+        try:
+            prediction = shapes.predict(operator, key, args, kwargs)
+        except RuntimeError:  # The meta kernel needs values, and they are all here.
+            return not operator.written
+        return (
+            (self._node is None or not prediction.most_floats)
+            and not prediction.resized
+            and values.is_worth_computing(operator, prediction, operands)
+            and not any(map(self._memory.is_foreign, operator.targets(args, kwargs)))
+        )
 
     def _compute(self, operator: Operator, args: Arguments, kwargs: Keywords, counted: bool) -> Any:
         if not operator.reads_values:
