@@ -177,6 +177,7 @@ class Profile:
 
     def _axis_info(self, name: str) -> AxisInfo:
         try:
+            self._estimator.predict(self._sizes)  # An axis that is an argument exists even if nothing can be predicted.
             return AxisInfo(self._size(name), moves=self._estimator.axis(name).moves)
         except MemvizError as error:
             return AxisInfo(self._size(name), problem=str(error))

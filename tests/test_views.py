@@ -99,3 +99,13 @@ def test_a_profile_without_a_step_has_its_sliders_off_and_says_why():
         torch.ones(100)
     assert all(slider.disabled for slider in traced.profile.widget.sliders.values())
     assert "no step to run again" in traced.profile.widget._controls["batch"]._caption.value
+
+
+def test_a_step_that_cannot_run_on_shapes_is_still_shown():
+    def step(batch):
+        assert torch.ones(batch, requires_grad=True).sum().item() == batch
+
+    widget = memviz.profile(step, batch=4).widget
+    assert widget.profile.measured
+    assert widget.sliders["batch"].disabled
+    assert "on shapes alone the step fails at line" in widget._controls["batch"]._caption.value
