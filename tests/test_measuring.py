@@ -160,6 +160,16 @@ def test_two_models_of_one_class_get_their_own_rows():
     assert layers.loc[["Linear", "Linear_2"], "parameters"].tolist() == [20 * 4, 40 * 4]
 
 
+def test_an_unregistered_helper_is_shown_under_its_caller():
+    class Block(nn.Linear):
+        def forward(self, x):
+            return self.helpers["gate"](super().forward(x))
+
+    model = Block(4, 4)
+    model.helpers = {"gate": nn.Sigmoid()}
+    assert memviz.profile(lambda: model(torch.ones(2, 4))).layers.loc["model.gate", "calls"] == 1
+
+
 def test_trace_measures_a_block_and_has_no_what_ifs():
     weight = torch.ones(512, 512)
     with memviz.trace() as traced:

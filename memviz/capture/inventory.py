@@ -39,6 +39,8 @@ class Inventory:
         self._optimizers: dict[int, tuple[weakref.ref[Optimizer], int, Hashable]] = {}
         self._leaves: list[tuple[weakref.ref[torch.Tensor], int, Hashable]] = []
         self._holder_of_row: dict[int, Hashable] = {}
+        self._helper_names: dict[int, str | None] = {}
+        """Of modules without weights that a model keeps unregistered. They are shown under their callers."""
         self._holders: set[Hashable] = set()
         self._trains: dict[Hashable, set[Hashable]] = {}
         self._warning_if_used: list[tuple[Hashable, str]] = []
@@ -48,9 +50,15 @@ class Inventory:
 
     def take_stock(self, holdings: Holdings) -> None:
         children = {id(child) for _, module in holdings.modules for child in module.children()}
+        model_labels: list[str] = []
         for number, (label, module) in enumerate(holdings.modules):
-            if id(module) not in children:
+            if id(module) in children:
+                continue
+            if label.startswith(tuple(model_labels)) and not [*module.parameters(), *module.buffers()]:
+                self._helper_names[id(module)] = _variable_name(label)
+            else:
                 self._add_model(module, _variable_name(label), NO_LAYER, ("model", number))
+                model_labels.append(f"{label}.")
         for number, (label, optimizer) in enumerate(holdings.optimizers):
             self._add_optimizer(optimizer, _variable_name(label), ("optimizer", number))
         in_models = {id(tensor) for tensor, *_ in self._model_claims()}
@@ -96,7 +104,8 @@ class Inventory:
             name = find_name(module) if parent == NO_LAYER else None
             if name is None and next(module.parameters(), None) is None:
                 # Made on the spot, like `nn.ReLU()(x)`: one row serves all of its kind.
-                return self._rows.find_or_add(type(module).__name__, type(module).__name__, parent)
+                kind = type(module).__name__
+                return self._rows.find_or_add(self._helper_names.get(id(module)) or kind, kind, parent)
             holder = ("late model", len(self._modules))
             self._add_model(module, name, parent, holder)
             self._inherit([claim for claim in self._model_claims() if claim[3] == holder])
