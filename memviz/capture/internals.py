@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType
@@ -43,7 +44,7 @@ except (ImportError, AttributeError, KeyError) as missing:
         "Upgrade torch-memviz, or use an older torch."
     ) from missing
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
+__all__ = ["OpOverload"]
 
 ALLOCATION_EVENT = _EventType.Allocation
 OPERATOR_EVENT = _EventType.TorchOp
@@ -55,6 +56,18 @@ without_dispatch_modes = _disable_current_modes
 
 _CPU = torch.device("cpu")
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Nothing compiles during a simulation, and the default guard costs a wrapper per operator.
+        return False
+
+
+def load_meta_kernels() -> None:
+    """Import what meta kernels would otherwise import on first use."""
+    importlib.import_module("torch._dynamo")
 
 
 def global_hook_tables() -> Iterator[tuple[dict[str, Any], str]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memviz.capture import internals
 from memviz.capture.progress import ModelCall, Progress
 from memviz.capture.reach import Holdings
 from memviz.capture.tracker import Tracker
@@ -67,7 +67,7 @@ class _Steady(BaseException):
 
 def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = False) -> Outcome:
     """Run the step `rounds` times, or fewer if it is itself a loop and `exactly` is not set."""
-    importlib.import_module("torch._dynamo")  # Meta kernels import it, which must not happen behind the fence.
+    internals.load_meta_kernels()  # That import writes files, so it cannot happen behind the fence.
     with _without_collection():
         run = _Run(script, setting)
         try:

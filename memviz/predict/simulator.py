@@ -34,7 +34,7 @@ SourceHook = Callable[[torch.Tensor, FrameType], torch.Tensor]
 _operators: dict[int, Operator] = {}
 
 
-class Simulator(internals.TorchDispatchMode):
+class Simulator(internals.DispatchMode):
     """Never writes to a tensor that it did not make."""
 
     def __init__(self, tracker: Tracker, memory: Memory, scratch: Scratch | None, on_source: SourceHook) -> None:
@@ -58,11 +58,6 @@ class Simulator(internals.TorchDispatchMode):
         self._limit = min(self._runaway_at or MOST_OPERATORS, MOST_OPERATORS)
         if self._scratch:
             self._scratch.start_round()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Nothing compiles during a simulation, and the default guard costs a wrapper per operator.
-        return False
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
