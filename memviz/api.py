@@ -54,7 +54,7 @@ def profile(
         for name, size in (("batch", batch), ("seq", seq))
         if size is not None
     }
-    keywords = {name: size for name, size in given.items() if isinstance(size, int)}
+    keywords = _numbers(given)
     _check_signature(step, keywords)
     return run_step(function_step(step, keywords), given, device=device, dry=dry, steps=steps).profile
 

@@ -1,5 +1,7 @@
 """The errors that memviz raises itself."""
 
+NO_TENSOR_WORK = "The step did no tensor work, so there is nothing to profile. Run the model in it."
+
 
 class MemvizError(Exception):
     """The base of every error that memviz raises. Errors from the user's step pass through unchanged."""

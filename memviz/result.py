@@ -141,9 +141,11 @@ class Profile:
         return f"<Profile: peak {format_size(self.peak_bytes)}, {kind} on {self.device}>"
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        from memviz.views.figure import as_png
+        from memviz.views.figure import as_png, draw_figure
 
-        return {**self.widget.mimebundle(), "image/png": as_png(self.plot()), "text/plain": str(self)}
+        subject = self._subject()
+        picture = as_png(draw_figure(subject))
+        return {**self.widget.mimebundle(), "image/png": picture, "text/plain": text_report(subject)}
 
     @property
     def _estimator(self) -> Estimator:

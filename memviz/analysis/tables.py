@@ -6,10 +6,10 @@ import pandas as pd
 from memviz.record.trace import CATEGORY_NAMES, PHASE_NAMES, Category, Column, Trace
 
 
-def highest_bytes(trace: Trace, groups: Column | None = None, count: int | None = None) -> Column:
+def highest_bytes(trace: Trace, groups: Column | None = None) -> Column:
     """Return the most that each layer (rows) holds at once in each category (columns).
 
-    `groups` gives each allocation another row than its layer's, out of `count`, or -1 for none.
+    `groups` gives each allocation another row than its layer's, or -1 for none.
     """
     every = trace.allocations
     rows = every.layer if groups is None else groups
@@ -18,7 +18,7 @@ def highest_bytes(trace: Trace, groups: Column | None = None, count: int | None 
     ticks = np.concatenate([every.died[chosen], every.born[chosen]])
     changes = np.concatenate([-every.size[chosen], every.size[chosen]])
     order = np.lexsort((ticks, cells))  # Stable, so a free comes before an allocation at the same tick.
-    highest = np.zeros((len(trace.layers) if count is None else count) * len(Category), np.int64)
+    highest = np.zeros(len(trace.layers) * len(Category), np.int64)
     # Each cell's changes sum to zero, so one running total serves them all.
     np.maximum.at(highest, cells[order], changes[order].cumsum())
     return highest.reshape(-1, len(Category))

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memviz.analysis.tables import bytes_at, highest_bytes
-from memviz.record.trace import NO_LAYER, Column, Layer, Trace
-
-_A_FEW_SCALARS = 64
+from memviz.record.trace import A_FEW_SCALARS, NO_LAYER, Column, Layer, Trace
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Tree:
         """False for a row that holds nothing, and for a line of code that holds only a scalar or two."""
         layer, total = self.layers[row], self.highest[row].sum()
         is_line = layer.parent == NO_LAYER and not layer.calls and row not in self.children
-        return bool(layer.shares) or bool(total > (min(_A_FEW_SCALARS, self.highest.max() // 100) if is_line else 0))
+        return bool(layer.shares) or bool(total > (min(A_FEW_SCALARS, self.highest.max() // 100) if is_line else 0))
 
     def first_run(self, row: int) -> int | None:
         """Return a row's rank in order of execution. A container takes its first child's."""

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memviz.record.trace import NO_LAYER, Allocations, Category, Column, Phase
+from memviz.record.trace import A_FEW_SCALARS, NO_LAYER, Allocations, Category, Column, Phase
 
-_A_FEW_SCALARS = 64
 _FOREVER = np.iinfo(np.int64).max
 
 
@@ -68,7 +67,7 @@ class Ledger:
 
     def count_live_blocks(self) -> int:
         """Return how many storages are alive, leaving out scalars such as a list of past losses."""
-        return sum(self._size[index] > _A_FEW_SCALARS for index in self._live.values())
+        return sum(self._size[index] > A_FEW_SCALARS for index in self._live.values())
 
     def entry_at(self, address: int) -> int | None:
         return self._live.get(address)

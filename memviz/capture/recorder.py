@@ -16,7 +16,7 @@ from memviz.capture.progress import ModelCall, Progress
 from memviz.capture.reach import Holdings
 from memviz.capture.tracker import LOSS_FUNCTIONS, Tracker
 from memviz.capture.user_code import is_user_file
-from memviz.errors import MemvizError
+from memviz.errors import NO_TENSOR_WORK, MemvizError
 from memviz.record.trace import Trace
 
 MOST_MARKS = 50_000
@@ -88,7 +88,7 @@ class Recorder:
         del self._profiler
         module_rows = tracker.inventory.close()
         if not self._reader.operators and not tracker.ledger.tick:
-            raise MemvizError("The step did no tensor work, so there is nothing to profile. Run the model in it.")
+            raise MemvizError(NO_TENSOR_WORK)
         span = tracker.ledger.span(tracker.inventory.used, 0, tracker.ledger.tick)
         trace = tracker.rows.build_trace(tracker.rows.take_layers(), span, module_rows, measured=True)
         warnings = [*self._warnings, *tracker.inventory.warnings]

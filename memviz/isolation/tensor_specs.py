@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import as_strided
 from memviz.capture.tensors import storages_of
 from memviz.errors import MemvizError
 
-_MOST_INTEGERS = 2**22
+MOST_KNOWN_ELEMENTS = 2**22
+"""The largest tensor whose values a simulation keeps or computes."""
 _MOST_FLOATS = 2**14
 _MOST_VALUE_BYTES = 2**28
 
@@ -81,7 +82,7 @@ class Describer:
         is_float = tensor.is_floating_point() or tensor.is_complex()
         if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or not storages_of(tensor):
             return False
-        if size > min(self._bytes_left, (_MOST_FLOATS if is_float else _MOST_INTEGERS) * tensor.element_size()):
+        if size > min(self._bytes_left, (_MOST_FLOATS if is_float else MOST_KNOWN_ELEMENTS) * tensor.element_size()):
             return False
         self._bytes_left -= size
         return True

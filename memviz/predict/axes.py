@@ -58,6 +58,8 @@ class _Accepted(NamedTuple):
 
 
 class AxisFinder:
+    """One search, for one axis."""
+
     def __init__(self, baseline: Outcome, integers: Sequence[Knob], probe: Callable[[Setting], Outcome]) -> None:
         self._baseline, self._integers, self._probe = baseline, integers, probe
         self._anchor = find_anchor(baseline.calls)
@@ -66,10 +68,7 @@ class AxisFinder:
 
     def find(self, name: str, given: str | None, other: Axis | None) -> Axis:
         """Return the axis, or raise an error that says how to name it."""
-        self._failure = None
-        self._tried.clear()
-        taken = other.knobs if other else ()
-        plans = self._given_plans(name, given, other) if given else self._inferred_plans(name, other, taken)
+        plans = self._given_plans(name, given, other) if given else self._inferred_plans(name, other)
         doubtful: _Accepted | None = None
         for accepted in self._accepted(name, plans):
             if not accepted.axis.warnings:
@@ -85,7 +84,8 @@ class AxisFinder:
         flat_size = shape[0] * shape[1] if len(shape) > 1 else None
         return Candidates(name, guess.size, dim, self._integers, self._baseline.sources, taken, flat_size)
 
-    def _inferred_plans(self, name: str, other: Axis | None, taken: Plan) -> Iterator[tuple[Plan, Guess]]:
+    def _inferred_plans(self, name: str, other: Axis | None) -> Iterator[tuple[Plan, Guess]]:
+        taken = other.knobs if other else ()
         guesser, other_dim = Guesser(self._baseline, self._integers), other.dim if other else None
         is_collated = any(knob.address[0] is Kind.LOADER for knob in taken)
         guesses = list(
@@ -119,7 +119,7 @@ class AxisFinder:
             return
         parts = [self._resolve(name, part.strip()) for part in given.split(",")]
         knobs = tuple(knob for part_knobs, _ in parts for knob in part_knobs)
-        size = parts[0][1]
+        size, named = parts[0][1], {knob.address for knob in knobs}
         dims: list[int | None] = []
         if self._anchor:
             shape = self._anchor.shape
@@ -131,13 +131,7 @@ class AxisFinder:
             if knobs:
                 yield knobs, guess
             for plan in (*candidates.likely_plans(), *(() if knobs else candidates.unlikely_plans())):
-                yield (
-                    (
-                        *knobs,
-                        *(knob for knob in plan if knob.address not in {each.address for each in knobs}),
-                    ),
-                    guess,
-                )
+                yield (*knobs, *(knob for knob in plan if knob.address not in named)), guess
 
     def _resolve(self, name: str, given: str) -> tuple[Plan, int]:
         """Return the knobs that an option names, and their size. A tensor made in the cell has only a size."""
@@ -170,15 +164,11 @@ class AxisFinder:
                     self._failure = (
                         self._failure or f"with {', '.join(axis.moves)} at {target} it fails {probe.failure}"
                     )
-                elif self._keeps_promise(axis, target, probe):
-                    warnings = (
-                        *self._inputs_left_behind(axis, probe),
-                        *self._steep_growth(axis, target, probe),
-                    )
+                    continue
+                if self._keeps_promise(axis, target, probe):
+                    warnings = (*self._inputs_left_behind(axis, probe), *self._steep_growth(axis, target, probe))
                     yield _Accepted(replace(axis, warnings=warnings), target, probe)
-                    break
-                else:
-                    break
+                break
 
     def _keeps_promise(self, axis: Axis, target: int, probe: Outcome) -> bool:
         before, after = self._anchor, find_anchor(probe.calls)
@@ -224,7 +214,7 @@ class AxisFinder:
         # A tensor that stays too long does no harm, so only a probe that grows can show that it is needed.
         for knob in suspects[:_MOST_DROP_TESTS] if target > axis.size else ():
             rest = replace(axis, knobs=tuple(each for each in axis.knobs if each != knob))
-            if not rest.knobs or knob.dim < 0:
+            if not rest.knobs:
                 continue
             probe = self._probe(Setting(rest.turns(target)))
             if probe.failure or probe.calls != full.calls:

@@ -10,11 +10,10 @@ import torch
 
 from memviz.capture import internals
 from memviz.capture.user_code import user_frames
-from memviz.isolation.tensor_specs import SparseSpec, StorageSpec, TensorSpec
+from memviz.isolation.tensor_specs import MOST_KNOWN_ELEMENTS, SparseSpec, StorageSpec, TensorSpec
 from memviz.predict.ghosts import Layout, Memory, tensor_on
 from memviz.predict.knobs import VALUES, Address, Kind, Setting, Source, Turn
 
-_MOST_STRETCHED = 2**22
 _SLICE_OF_A_DATASET = 4
 """A view of less than this fraction of its storage keeps that storage's size when it is resized."""
 
@@ -62,9 +61,7 @@ class Materials:
         layout = layout._replace(storage_bytes=max(layout.storage_bytes, storage_bytes))
         if not self._memory.knows(tensor):
             return self._memory.ghost(layout, counted=False)
-        block = torch.empty(layout.storage_bytes, dtype=torch.uint8, device="cpu")
-        self._memory.adopt(block, counted=False)
-        return tensor_on(block.untyped_storage(), layout).copy_(tensor)
+        return tensor_on(self._real_storage(layout.storage_bytes), layout).copy_(tensor)
 
     def resize_new(self, tensor: torch.Tensor, frame: FrameType) -> torch.Tensor:
         user_frame = next(user_frames(frame), None)
@@ -77,9 +74,13 @@ class Materials:
     def _storage(self, spec: StorageSpec) -> torch.UntypedStorage:
         if spec.size and spec.values is None:
             return self._memory.ghost_storage(spec.size, counted=False)
-        block = torch.empty(spec.size, dtype=torch.uint8, device="cpu")
+        storage = self._real_storage(spec.size)
         if spec.values:
-            ctypes.memmove(block.data_ptr(), spec.values, spec.size)
+            ctypes.memmove(storage.data_ptr(), spec.values, spec.size)
+        return storage
+
+    def _real_storage(self, size: int) -> torch.UntypedStorage:
+        block = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._memory.adopt(block, counted=False)
         return block.untyped_storage()
 
@@ -117,7 +118,7 @@ class Materials:
         if size == old or not old:
             return tensor
         shape = (*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
-        if math.prod(shape) > _MOST_STRETCHED or not self._memory.knows(tensor):
+        if math.prod(shape) > MOST_KNOWN_ELEMENTS or not self._memory.knows(tensor):
             like = tensor.stride() if min(tensor.shape) > 1 and min(tensor.stride()) > 0 else None
             return self._memory.ghost(Layout.dense(shape, tensor.dtype, like), counted=False)
         positions = torch.arange(size, device="cpu")

@@ -36,8 +36,8 @@ class Operator:
         aliases_input = any(each.alias_info for each in schema.returns) and not self.written
         self.is_lift = name in ("lift_fresh", "lift_fresh_copy")
         self.is_composite = internals.is_composite(op)
-        self.is_resize = name in ("resize_", "resize_as_")
-        self.touches_no_data = not (self.is_lift or self.is_composite or self.is_resize) and (
+        is_resize = name in ("resize_", "resize_as_")
+        self.touches_no_data = not (self.is_lift or self.is_composite or is_resize) and (
             aliases_input
             or name in _UNDECLARED_VIEWS
             or torch.Tag.inplace_view in op.tags

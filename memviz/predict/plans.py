@@ -63,9 +63,8 @@ class Candidates:
     flat_size: int | None = None
     """Batch times length, which flattened targets have."""
 
-    def likely_plans(self, named: Plan | None = None) -> Iterator[Plan]:
-        if named is None:
-            named = tuple(knob for knob in self._integers() if is_named_for(self.axis, knob))
+    def likely_plans(self) -> Iterator[Plan]:
+        named = self._named()
         older, new = self._tensors(Kind.EARLIER, Kind.BATCH), self._tensors(Kind.NEW)
         older = (*older, *self._listed_lengths(), *self._other_loaders(older, only_multiples=True))
         yield (*named, *older)
@@ -84,7 +83,7 @@ class Candidates:
     def unlikely_plans(self) -> Iterator[Plan]:
         if self.size == 1:
             return  # Too many things equal 1.
-        named = tuple(knob for knob in self._integers() if is_named_for(self.axis, knob))
+        named = self._named()
         unnamed = [knob for knob in self._integers() if knob not in named and knob.address[0] is not Kind.LIST]
         lists = tuple(knob for knob in self._integers() if knob.address[0] is Kind.LIST)
         older, new = self._tensors(Kind.EARLIER, Kind.BATCH), self._tensors(Kind.NEW)
@@ -107,6 +106,9 @@ class Candidates:
         return [
             knob for knob in self.integers if self._fits(knob.size) and knob.address not in taken and knob.dim != VALUES
         ]
+
+    def _named(self) -> Plan:
+        return tuple(knob for knob in self._integers() if is_named_for(self.axis, knob))
 
     def _listed_lengths(self) -> Plan:
         taken = {knob.address for knob in self.taken}

@@ -14,7 +14,7 @@ from memviz.capture.progress import ModelCall, Progress
 from memviz.capture.reach import Holdings
 from memviz.capture.tracker import Tracker
 from memviz.capture.user_code import is_user_file
-from memviz.errors import MemvizError, TooLargeError, summarize
+from memviz.errors import NO_TENSOR_WORK, MemvizError, TooLargeError, summarize
 from memviz.isolation.capsule import World
 from memviz.isolation.fence import fenced
 from memviz.isolation.snapshot import Deferred
@@ -232,7 +232,7 @@ class _Run:
     def finish(self, leftovers: list[str]) -> Outcome:
         tracker, outcome = self._tracker, self.outcome
         if not outcome.failure and not self._simulator.operators:
-            raise MemvizError("The step did no tensor work, so there is nothing to profile. Run the model in it.")
+            raise MemvizError(NO_TENSOR_WORK)
         used = tracker.inventory.used
         outcome.sources = tuple(
             source

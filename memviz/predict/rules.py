@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from memviz.devices import cpu
+from memviz.isolation.tensor_specs import MOST_KNOWN_ELEMENTS
 from memviz.predict import shapes
 from memviz.predict.ghosts import Layout, Memory
 from memviz.predict.operators import Arguments, Keywords, Operator
@@ -21,7 +22,6 @@ _GUESSED_SCALAR = (
     "taken as 1, any() as False and all() as True."
 )
 _GUESSED_ROUTING = "The choices of topk depend on the weights, and were spread evenly."
-_MOST_MADE_UP = 2**22
 
 
 class Call(NamedTuple):
@@ -85,7 +85,7 @@ def _decided_by_one_side(call: Call, *operands: Any) -> Any:
         return NotImplemented
     result = call.meta_results()
     is_decided = (result.dtype is torch.bool and known[0].all()) if is_or else not known[0].any()
-    if not is_decided or math.prod(result.shape) > _MOST_MADE_UP:
+    if not is_decided or math.prod(result.shape) > MOST_KNOWN_ELEMENTS:
         return NotImplemented
     return torch.full(result.shape, is_or, dtype=result.dtype, device="cpu")
 
@@ -149,7 +149,7 @@ def _topk(call: Call, tensor: Tensor, k: int, dim: int = -1, *options: Any) -> A
         return NotImplemented
     values, indices = call.meta_results()
     count = math.prod(indices.shape)
-    if count > _MOST_MADE_UP or dim not in (-1, tensor.dim() - 1):
+    if count > MOST_KNOWN_ELEMENTS or dim not in (-1, tensor.dim() - 1):
         return NotImplemented
     call.note(_GUESSED_ROUTING)
     return values, (torch.arange(count, device="cpu") % max(tensor.shape[dim], 1)).reshape(indices.shape)

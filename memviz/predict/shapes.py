@@ -30,7 +30,13 @@ class Prediction(NamedTuple):
 _remembered: dict[Any, Prediction] = {}
 
 
-def signature(values: Any, ignores_numbers: bool, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+def call_key(operator: Operator, args: Arguments, kwargs: Keywords, operands: list[torch.Tensor]) -> Any:
+    """Return what a call's prediction is remembered under, and add its tensors to `operands`."""
+    arguments = (*args, *kwargs.values()) if kwargs else args
+    return (operator, _signature(arguments, operator.ignores_numbers, operands), *kwargs)
+
+
+def _signature(values: Any, ignores_numbers: bool, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     """Return what decides the shapes of a call's results, and collect its tensors on the way."""
     parts: list[Any] = []
     for value in values:
@@ -42,7 +48,7 @@ def signature(values: Any, ignores_numbers: bool, tensors: list[torch.Tensor]) -
         elif type(value) is bool:
             parts.append((value, bool))  # 1, 1.0 and True are equal, but give different dtypes.
         elif isinstance(value, (list, tuple)):
-            parts.append(signature(value, ignores_numbers, tensors))
+            parts.append(_signature(value, ignores_numbers, tensors))
         else:
             parts.append(torch.Generator if isinstance(value, torch.Generator) else value)
     return tuple(parts)
@@ -59,8 +65,7 @@ def predict(operator: Operator, key: Any, args: Arguments, kwargs: Keywords) -> 
 
 def layouts(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     """Return the structure of a call's results."""
-    key = (operator, signature((*args, *kwargs.values()), operator.ignores_numbers, []), *kwargs)
-    return predict(operator, key, args, kwargs).results
+    return predict(operator, call_key(operator, args, kwargs, []), args, kwargs).results
 
 
 def _run_on_meta(operator: Operator, args: Arguments, kwargs: Keywords) -> Prediction:

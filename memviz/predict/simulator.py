@@ -118,8 +118,7 @@ class Simulator(internals.DispatchMode):
 
     def _run(self, operator: Operator, args: Arguments, kwargs: Keywords, counted: bool = True) -> Any:
         operands: list[torch.Tensor] = []
-        arguments = (*args, *kwargs.values()) if kwargs else args
-        key = (operator, shapes.signature(arguments, operator.ignores_numbers, operands), *kwargs)
+        key = shapes.call_key(operator, args, kwargs, operands)
         if any(operand.layout is not torch.strided or operand.is_nested for operand in operands):
             return self._run_on_zeros(operator, args, kwargs, operands)
         is_known = self._check_operands(operands) or not operator.reads_values

@@ -6,17 +6,17 @@ Anything that a weight has touched is unknown.
 
 import torch
 
+from memviz.isolation.tensor_specs import MOST_KNOWN_ELEMENTS
 from memviz.predict.operators import Operator
 from memviz.predict.shapes import Prediction
 
-_MOST_INTEGERS = 2**22
 _MOST_FLOATS = 2**20
 """Enough for a float attention mask of 1024 by 1024."""
 _MOST_COSTLY_FLOATS = 2**14
 
 
 def is_worth_computing(operator: Operator, prediction: Prediction, operands: list[torch.Tensor]) -> bool:
-    if prediction.most_integers > _MOST_INTEGERS or operator.writes_undeclared:
+    if prediction.most_integers > MOST_KNOWN_ELEMENTS or operator.writes_undeclared:
         return False
     if not prediction.most_floats:
         return True

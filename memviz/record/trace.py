@@ -12,6 +12,8 @@ Column = NDArray[np.int64]
 Shape = tuple[int, ...]
 
 NO_LAYER = -1
+A_FEW_SCALARS = 64
+"""Bytes."""
 
 
 class Category(IntEnum):
