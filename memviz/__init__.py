@@ -14,10 +14,22 @@ from memviz.api import load, profile, trace
 from memviz.errors import MemvizError
 from memviz.monitor.census import holders, release_traceback
 from memviz.monitor.watch import watch
+from memviz.ranks import compare_ranks
 from memviz.result import Profile
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "MemvizError", "Profile", "holders", "load", "profile", "release_traceback", "trace", "watch"]
+__all__ = [
+    "Finding",
+    "MemvizError",
+    "Profile",
+    "compare_ranks",
+    "holders",
+    "load",
+    "profile",
+    "release_traceback",
+    "trace",
+    "watch",
+]
 
 
 def load_ipython_extension(shell: Any) -> None:

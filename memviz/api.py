@@ -20,15 +20,17 @@ from memviz.devices.target import Target
 from memviz.errors import MemvizError, explaining_a_missing_gpu
 from memviz.files.disk import as_path, read_whole
 from memviz.isolation.capsule import Capsule, cannot_copy
+from memviz.levers.choices import positive_integer
 from memviz.postmortem import is_out_of_memory, profile_of_failure
 from memviz.predict.axes import NOUNS, same_name
 from memviz.predict.estimator import Estimator
 from memviz.predict.plans import integer_knobs
+from memviz.predict.question import Question
 from memviz.predict.runner import Runner, exclusively
 from memviz.predict.scratch import Scratch
 from memviz.predict.script import Script
 from memviz.predict.step import Program, Step, function_step
-from memviz.result import Profile, positive_integer
+from memviz.result import Profile
 
 _NO_STEP = "A profile from memviz.trace has no step to run again. Use memviz.profile or %%memprofile."
 _FROM_A_FILE = "A profile from a file has no step to run again. Profile the step to ask what-ifs."
@@ -129,7 +131,7 @@ def run_step(
             runner.follow_code(local)
         estimator = on_shapes(capsule, runner)
         estimator.raise_own_error()
-        return Run(Profile(estimator.predict({}, estimator.home), estimator, estimator.home), None)
+        return Run(_predicted(estimator, estimator.home), None)
 
     recorder = Recorder(program.file)
     try:
@@ -165,10 +167,15 @@ def _as_asked(recording: Recording, estimator: Estimator | str, sizes: dict[str,
         try:
             if isinstance(estimator, str):
                 raise MemvizError(estimator)
-            return Profile(estimator.predict({}, wanted), estimator, wanted)
+            return _predicted(estimator, wanted)
         except MemvizError as error:
             trace = replace(trace, warnings=(f"Nothing could be predicted for {wanted.name}. {error}", *trace.warnings))
-    return Profile(trace, estimator, target, sizes)
+    return Profile(trace, estimator, Question(target, sizes))
+
+
+def _predicted(estimator: Estimator, target: Target) -> Profile:
+    question = Question(target, {})
+    return Profile(estimator.predict(question), estimator, question)
 
 
 def _numbers(given: Mapping[str, int | str]) -> dict[str, int]:
@@ -255,7 +262,7 @@ class trace:
             recording = recorder.result(
                 Reach(local_variables(caller), caller.f_code, caller.f_globals, Depth.LATEST).holdings
             )
-            self._profile = Profile(recording.trace, _NO_STEP, recording.target)
+            self._profile = Profile(recording.trace, _NO_STEP, Question(recording.target, {}))
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
@@ -265,4 +272,4 @@ def load(path: str | os.PathLike[str]) -> Profile:
     source = as_path(path)
     contents = read_whole(source)
     saved = (snapshot if snapshot.is_pickle(contents) else profile_file).decode(contents, str(source))
-    return Profile(saved.trace, _FROM_A_FILE, Target(), saved.sizes, saved.findings)
+    return Profile(saved.trace, _FROM_A_FILE, Question(Target(), saved.sizes), saved.findings)

@@ -11,6 +11,7 @@ from memviz.capture.recorder import Recording
 from memviz.devices import cpu
 from memviz.errors import MemvizError, summarize
 from memviz.predict.estimator import Estimator
+from memviz.predict.question import Question
 from memviz.record.gpu import Refusal
 from memviz.record.trace import PHASE_NAMES, Trace
 from memviz.record.units import format_size, parse_size
@@ -42,13 +43,14 @@ def profile_of_failure(recording: Recording, error: str, estimator: Estimator | 
 
     where = f"in {PHASE_NAMES[phase]}" + (f", at {layer}" if layer else "")
     sentences = [f"The step ran out of memory {where}" + (f", asking for {format_size(request)}." if request else ".")]
+    question = Question(target, {})
     whole, size = None, max(request, trace.peak_bytes)
     try:
         if isinstance(estimator, str):
             raise MemvizError(estimator)
         if trace.gpu is not None and _is_the_hosts(error):
             raise MemvizError("It is the host's memory that ran out, and the profile is of the GPU")
-        whole = Profile(estimator.predict({}, target), estimator, target)
+        whole = Profile(estimator.predict(question), estimator, question)
         size = max(size, whole.peak_bytes)
         sentences.append(f"All of it is predicted to need {format_size(whole.peak_bytes)}.")
         sentences.append(_largest_batch(whole, _host_budget(trace, request) if target.gpu is None else None))
@@ -65,7 +67,7 @@ def profile_of_failure(recording: Recording, error: str, estimator: Estimator | 
     else:
         causes = [replace(each, message=f"Predicted for the whole step: {each.message}") for each in whole.findings]
     return Profile(
-        trace, estimator, target, findings=[failure, *(each for each in causes if each.kind != failure.kind)]
+        trace, estimator, question, findings=[failure, *(each for each in causes if each.kind != failure.kind)]
     )
 
 

@@ -1,6 +1,6 @@
 """The `Profile` that users hold."""
 
-import numbers
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -13,18 +13,22 @@ from memviz.analysis import tables
 from memviz.analysis.findings import Case, Finding, find
 from memviz.devices import cpu
 from memviz.devices.catalogue import device_names
-from memviz.devices.target import OPTIONS, Target
+from memviz.devices.target import OPTIONS
 from memviz.errors import MemvizError
 from memviz.files.disk import as_path, write_atomically
 from memviz.files.saved import Saved
+from memviz.levers.choices import LEVER_NAMES, Levers, positive_integer
 from memviz.planner.lengths import as_lengths, check_lengths
+from memviz.planner.plan import fewest_gpus, make_plan
 from memviz.planner.search import Report, largest_fitting, nearest_accepted
 from memviz.predict.along import Along
 from memviz.predict.axes import NOUNS
 from memviz.predict.estimator import Estimator
 from memviz.predict.knobs import LARGEST_SIZE
+from memviz.predict.question import Question
+from memviz.predict.trials import Trials, code_for
 from memviz.record.trace import Trace
-from memviz.record.units import format_size, parse_size
+from memviz.record.units import format_size
 from memviz.views.diff import Diff
 from memviz.views.export import EXPORTS
 from memviz.views.progress import search_progress
@@ -42,16 +46,10 @@ class Profile:
     """The memory of one step, measured or predicted. Sizes are in bytes."""
 
     def __init__(
-        self,
-        trace: Trace,
-        estimator: Estimator | str,
-        target: Target,
-        sizes: Mapping[str, int] | None = None,
-        findings: Sequence[Finding] | None = None,
+        self, trace: Trace, estimator: Estimator | str, question: Question, findings: Sequence[Finding] | None = None
     ) -> None:
         """Not public. `estimator` is the reason why there is none, if there is none. `findings` are found if absent."""
-        self._findings = findings
-        self._trace, self._estimator_or_reason, self._target, self._sizes = trace, estimator, target, dict(sizes or {})
+        self._trace, self._estimator_or_reason, self._question, self._findings = trace, estimator, question, findings
 
     @property
     def peak_bytes(self) -> int:
@@ -67,6 +65,11 @@ class Profile:
     def other_bytes(self) -> int:
         """What else occupies a GPU: the CUDA context, unrelated tensors and other processes. 0 on the CPU."""
         return self._trace.gpu.other_bytes if self._trace.gpu else 0
+
+    @property
+    def host_bytes(self) -> int | None:
+        """The tensor memory that offloading needs on the host, for each GPU. `None` without offloading."""
+        return self._trace.host_bytes
 
     @property
     def fits(self) -> bool | None:
@@ -130,13 +133,36 @@ class Profile:
             device: `"cpu"`, a GPU's name such as `"A100-80GB"`, or a size such as `"24GiB"`.
             allocator: A `PYTORCH_CUDA_ALLOC_CONF` string.
             in_use: The bytes that other processes hold on the GPU.
+            precision: `"32-true"`, `"bf16-mixed"`, `"16-mixed"`, `"bf16-true"` or `"16-true"`.
+            checkpoint: `True` for every repeated block, or `fnmatch` patterns over layer paths.
+            optimizer: `"sgd"`, `"sgd-momentum"`, `"adamw"`, `"adamw-fused"`, `"adamw-8bit"`, `"adafactor"`,
+                or a function from parameters to an optimizer.
+            accumulate: Micro-batches per step, at the same total batch.
+            freeze: Patterns over layer paths. A match covers its descendants.
+            offload: `"activations"`, `"optimizer"`, or both in a list.
+            gpus, parallel: A count, and `"ddp"` (the default) or `"fsdp"`. Figures and `batch` are per GPU.
         """
-        if unknown := sorted(changes.keys() - {*NOUNS, *OPTIONS}):
-            raise MemvizError(f"what_if has no option '{unknown[0]}'. It takes {', '.join([*NOUNS, *OPTIONS])}.")
-        asked = {name: positive_integer(name, changes[name]) for name in NOUNS if changes.get(name) is not None}
-        estimator, sizes = self._estimator, self._sizes | asked
-        target = self._target.changed(changes, estimator.home)
-        return Profile(estimator.predict(sizes, target), estimator, target, sizes)
+        question = self._changed(changes)
+        return Profile(self._estimator.predict(question), self._estimator, question)
+
+    @property
+    def code(self) -> str:
+        """The PyTorch code that makes this what-if's changes for real. Empty if it pulls no lever."""
+        return code_for(self._estimator, self._question) if self._question.levers else ""
+
+    def plan(self, budget: float | str | None = None) -> pd.DataFrame:
+        """Return the few best ways to fit: those that keep the mathematics first, and of those the cheapest.
+
+        A row's `changes` are for `what_if`, and its `code` makes them for real. The budget is as for `max_batch`.
+        If nothing fits, a `MemvizError` says why.
+        """
+        with search_progress("a plan") as report:
+            return self._plan(budget, report)
+
+    def min_gpus(self, budget: float | str | None = None) -> int:
+        """Return the fewest devices over which FSDP makes the step fit, each with this batch. 0 if no number does."""
+        with search_progress("the number of GPUs") as report:
+            return fewest_gpus(Trials(self._estimator, self._changed, budget), report)
 
     def max_batch(self, budget: float | str | None = None) -> int:
         """Return the largest batch size that fits, or 0.
@@ -144,12 +170,12 @@ class Profile:
         A budget bounds the peak on the CPU (default: free memory), and is the allocator's capacity on a GPU
         (default: what the GPU has beside `other_bytes`).
         """
-        with search_progress(NOUNS["batch"]) as report:
+        with search_progress(f"the largest {NOUNS['batch']}") as report:
             return self._largest("batch", budget, report)
 
     def max_seq(self, budget: float | str | None = None) -> int:
         """Return the largest sequence length that fits, or 0. The budget is as for `max_batch`."""
-        with search_progress(NOUNS["seq"]) as report:
+        with search_progress(f"the largest {NOUNS['seq']}") as report:
             return self._largest("seq", budget, report)
 
     def check_lengths(self, lengths: Any, budget: float | str | None = None) -> pd.DataFrame:
@@ -158,7 +184,7 @@ class Profile:
         The boundary of `fits` comes from exact predictions. Where `exact` is false, the peak is interpolated.
         """
         series, along = as_lengths(lengths), self._along("seq")
-        with search_progress(NOUNS["seq"]) as report:
+        with search_progress(f"the largest {NOUNS['seq']}") as report:
             longest = self._search(along, budget, min(max([along.start, *series]), LARGEST_SIZE), report)
         return check_lengths(series, longest, along.peak_at)
 
@@ -185,8 +211,7 @@ class Profile:
         else:
             from memviz.files.profile_file import encode  # Only files need msgspec.
 
-            sizes = {name: size for name in NOUNS if (size := self._size(name))}
-            contents = encode(Saved(self._trace, sizes, self.findings), still_view(self._subject(), {}))
+            contents = encode(self._saved(), still_view(self._subject(), {}))
         write_atomically(target, contents)
 
     @cached_property
@@ -195,8 +220,12 @@ class Profile:
         from memviz.views.widget import ProfileWidget
 
         devices = [] if isinstance(self._estimator_or_reason, str) else device_names()
-        is_expandable = self._target.gpu is not None and self._target.settings.is_expandable
-        return ProfileWidget(self, cpu.free_memory(), devices, is_expandable=is_expandable)
+        target = self._question.target
+        is_expandable = target.gpu is not None and target.settings.is_expandable
+        tree = None
+        with contextlib.suppress(MemvizError):
+            tree = self._estimator.tree
+        return ProfileWidget(self, cpu.free_memory(), devices, self._question.levers, tree, is_expandable=is_expandable)
 
     def __str__(self) -> str:
         return text_report(self._subject())
@@ -218,21 +247,39 @@ class Profile:
             raise MemvizError(self._estimator_or_reason)
         return self._estimator_or_reason
 
+    def _changed(self, changes: Mapping[str, Any]) -> Question:
+        options = (*NOUNS, *OPTIONS, *LEVER_NAMES)
+        if unknown := sorted(changes.keys() - set(options)):
+            raise MemvizError(f"what_if has no option '{unknown[0]}'. It takes {', '.join(options)}.")
+        asked = {name: positive_integer(name, changes[name]) for name in NOUNS if changes.get(name) is not None}
+        estimator, (target, sizes, levers) = self._estimator, self._question
+        return Question(
+            target.changed(changes, estimator.home), {**sizes, **asked}, levers.changed(changes, lambda: estimator.tree)
+        )
+
+    def _ask(self, levers: Levers, **changes: Any) -> "Profile":
+        """Return a what-if with these levers in place of its own."""
+        question = self._changed(changes)._replace(levers=levers)
+        return Profile(self._estimator.predict(question), self._estimator, question)
+
+    def _plan(self, budget: float | str | None, report: Report) -> pd.DataFrame:
+        return make_plan(Trials(self._estimator, self._changed, budget), report)
+
     def _size(self, name: str) -> int | None:
-        if name in self._sizes or isinstance(self._estimator_or_reason, str):
-            return self._sizes.get(name)
+        if name in self._question.sizes or isinstance(self._estimator_or_reason, str):
+            return self._question.sizes.get(name)
         return self._estimator.size(name)
 
     def _along(self, name: str) -> Along:
-        estimator = self._estimator
-        return Along(estimator, self._target, self._sizes, name, self._sizes.get(name) or estimator.axis(name).size)
+        start = self._question.sizes.get(name) or self._estimator.axis(name).size
+        return Along(self._estimator, self._question, name, start)
 
     def _nearest_accepted(self, name: str, rejected: int) -> tuple[int, bool]:
         along = self._along(name)
         return nearest_accepted(along.peak_at, along.start, rejected)
 
     def _search(self, along: Along, budget: float | str | None, limit: int, report: Report) -> int:
-        capacity = along.default_budget() if budget is None else parse_size(budget)
+        capacity = self._question.target.budget(budget)
         need, sketch = along.need_within(capacity)
         return largest_fitting(need, along.start, capacity, limit, sketch, report)
 
@@ -244,23 +291,31 @@ class Profile:
 
     def _case(self) -> Case:
         try:
-            predicted = self._estimator.predict(self._sizes, self._target)
+            predicted = self._estimator.predict(self._question)
         except MemvizError:
             return Case(self._trace, seq=lambda: self.seq)
         steady = predicted if self.measured and not predicted.warnings else None
 
         def peak_without_graphs() -> int | None:
-            return None if predicted.warnings else self._estimator.peak_without_graphs(self._sizes, self._target)
+            return None if predicted.warnings else self._estimator.peak_without_graphs(self._question)
 
         return Case(self._trace, steady, lambda: self.seq, peak_without_graphs)
 
+    def _saved(self) -> Saved:
+        return Saved(self._trace, {name: size for name in NOUNS if (size := self._size(name))}, self.findings)
+
     def _subject(self) -> Subject:
-        return Subject(self._trace, {name: self._axis_info(name) for name in NOUNS}, self.findings)
+        return Subject(
+            self._trace,
+            {name: self._axis_info(name) for name in NOUNS},
+            self.findings,
+            self.code,
+        )
 
     def _axis_info(self, name: str) -> AxisInfo:
         try:
             # An axis that is an argument exists even if nothing can be predicted.
-            self._estimator.predict(self._sizes, self._target)
+            self._estimator.predict(self._question)
             return AxisInfo(self._size(name), moves=self._estimator.axis(name).moves)
         except MemvizError as error:
             return AxisInfo(self._size(name), problem=str(error))
@@ -269,9 +324,3 @@ class Profile:
 def check_suffix(path: Path) -> None:
     if not path.name.lower().endswith((".memviz", ".memviz.json")) and path.suffix.lower() not in EXPORTS:
         raise MemvizError(f"Cannot tell what to write to {path}. End it in .memviz, {', '.join(EXPORTS)}.")
-
-
-def positive_integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise MemvizError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(value)

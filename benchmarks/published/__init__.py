@@ -5,9 +5,9 @@ operations and of submodules all move the figures, so they match the source even
 never touches the GPU's allocator (initial values, tokenizers, data loaders, logging) is left out.
 """
 
-from benchmarks.published import cs336, liger, mosaic, nanogpt, raschka
+from benchmarks.published import cs336, levers, liger, mosaic, nanogpt, raschka
 from benchmarks.published.run import Figure, Run
 
 __all__ = ["RUNS", "Figure", "Run"]
 
-RUNS: tuple[Run, ...] = (*nanogpt.RUNS, *raschka.RUNS, *cs336.RUNS, *liger.RUNS, *mosaic.RUNS)
+RUNS: tuple[Run, ...] = (*nanogpt.RUNS, *raschka.RUNS, *cs336.RUNS, *liger.RUNS, *mosaic.RUNS, *levers.RUNS)

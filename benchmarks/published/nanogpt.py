@@ -110,17 +110,17 @@ def _loss(model: Model, ids: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())
 
 
-def train(device: str, sizes: Sizes, steps: int = 2) -> tuple[object, ...]:
+def train(device: str, sizes: Sizes, steps: int = 2, *, mixed: bool = True) -> tuple[object, ...]:
     """Train, and return what is alive between steps. The published trace has three steps."""
     tiny_matmul(device)  # Both cuBLAS workspaces come before the weights.
     model = Model(sizes).to(device)
     matrices = [weight for weight in model.parameters() if weight.ndim > 1]
     gains = [weight for weight in model.parameters() if weight.ndim == 1]
     optimizer = torch.optim.AdamW([{"params": matrices}, {"params": gains, "weight_decay": 0.0}], fused=True)
-    scaler = torch.amp.GradScaler(device)
+    scaler = torch.amp.GradScaler(device, enabled=mixed)
     ids, targets = _fetch(device, sizes)
     for _ in range(steps):
-        with torch.autocast(device, torch.float16):
+        with torch.autocast(device, torch.float16, enabled=mixed):
             loss = _loss(model, ids, targets)
             loss = loss / 1  # The mean over micro-batches allocates, though there is only one.
         ids, targets = _fetch(device, sizes)

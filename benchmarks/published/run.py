@@ -1,6 +1,6 @@
 """A published measurement, and the program that it measured."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 import memviz
@@ -22,12 +22,15 @@ class Run(NamedTuple):
     step: Callable[[], object]
     # What the program allocates but the published figure leaves out.
     excluded_bytes: int = 0
+    # The what-if that turns the step into the program that was measured, if it is not that already.
+    changes: Mapping[str, object] = {}
 
 
 def predict(run: Run) -> list[int]:
     """Return what memviz says for each of a run's figures."""
     kept: list[object] = []
     profile = memviz.profile(lambda: kept.append(run.step()), device=run.gpu, dry=True, steps=1)
+    profile = profile.what_if(**run.changes)
     final = int(profile.timeline["total"].iloc[-1])
     answers = {"peak": profile.peak_bytes, "reserved": profile.reserved_bytes or 0, "final": final}
     return [answers[figure.quantity] - run.excluded_bytes for figure in run.figures]

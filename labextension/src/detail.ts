@@ -2,7 +2,7 @@
 
 import { choice, element, findByKey, keepingPlace, onKeys } from "./dom";
 import { drawFitMap } from "./fitmap";
-import { drawLayers, figuresAt } from "./layers";
+import { drawLayers, figuresAt, type LayerLevers } from "./layers";
 import type { Position } from "./preview";
 import { drawSegments } from "./segments";
 import { pointAt } from "./source";
@@ -30,6 +30,7 @@ export class Detail {
     opened: new Map(),
     listed: new Map(),
   };
+  levers?: LayerLevers;
   #tabs = element("div", "tabs");
   #options = element("div", "options");
   #body = element("div", "body");

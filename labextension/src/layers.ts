@@ -6,12 +6,21 @@ import { type Position, scaleRow } from "./preview";
 import { drawSource } from "./source";
 import { breakdown, withTooltip } from "./tooltip";
 import { FIRST_LISTED, isWithin, type Listed, listRows, type Rest, type TreeState } from "./tree";
-import type { DetailView, Row } from "./view";
+import { type DetailView, LAYER_LEVERS, type LayerLever, type Marks, type Row } from "./view";
 
 const MORE_LISTED = 100;
 
+const LEVER_WORDS = { checkpoint: ["Checkpoint", "checkpointed"], freeze: ["Freeze", "frozen"] };
+
+/** Only a live kernel can pull a lever. */
+export interface LayerLevers {
+  marks: Marks;
+  toggle(lever: LayerLever, path: string): void;
+}
+
 export interface TreeHost {
   state: TreeState;
+  levers?: LayerLevers;
   redraw(): void;
   select(row: Row, goes?: boolean): void;
 }
@@ -54,7 +63,7 @@ export function drawLayers(view: DetailView, figures: Figures, host: TreeHost): 
   const leftOut = `The ${view.rowsLeftOut.toLocaleString("en")} smallest layers are counted, but were not saved as rows.`;
   return [
     tree,
-    ...(selected ? [drawSelection(view, selected.row, figures)] : []),
+    ...(selected ? [drawSelection(view, selected.row, figures, host.levers)] : []),
     ...(view.rowsLeftOut ? [element("div", "reading", leftOut)] : []),
   ];
 }
@@ -71,6 +80,8 @@ function drawRow(view: DetailView, line: Listed, figures: Figures, scale: number
   const arrow = element("span", "arrow", isOpen === null ? "" : isOpen ? "▾" : "▸");
   const label = state.search.trim() ? row.path : row.name;
   const name = element("span", "name", arrow, label, element("span", "muted", remarks.filter(Boolean).join(" · ")));
+  const pulled = LAYER_LEVERS.filter((lever) => host.levers?.marks[lever].includes(row.path));
+  name.lastElementChild?.before(...pulled.map((lever) => element("span", "tag", LEVER_WORDS[lever][1])));
   name.style.paddingLeft = `${depth}em`;
   const item = element(
     "div",
@@ -115,11 +126,20 @@ function treeKeys(line: Listed, listed: Listed[], host: TreeHost): Record<string
   };
 }
 
-function drawSelection(view: DetailView, row: Row, figures: Figures): HTMLElement {
+function drawSelection(view: DetailView, row: Row, figures: Figures, levers?: LayerLevers): HTMLElement {
   const source = view.sources[row.source];
   const keys = breakdown(figures.bytes(row), view.categories, figures.isExact ? "" : "≈ ");
   const heading = element("div", "keys", element("strong", "title", row.path), ...keys);
+  if (levers?.marks.modules.includes(row.path)) heading.append(leverButtons(row, levers));
   return element("div", "selection", heading, ...(source ? [drawSource(source)] : []));
+}
+
+function leverButtons({ path }: Row, { marks, toggle }: LayerLevers): HTMLElement {
+  const buttons = LAYER_LEVERS.map((lever) => {
+    const made = button("toggle", `lever:${lever}`, () => toggle(lever, path), LEVER_WORDS[lever][0]);
+    return Object.assign(made, { ariaPressed: String(marks[lever].includes(path)) });
+  });
+  return element("span", "toggles", ...buttons);
 }
 
 function restButton({ parent, depth, count }: Rest, { state, redraw }: TreeHost): HTMLElement {

@@ -38,6 +38,8 @@ export function drawSummary(view: SummaryView, position: Position, budget: numbe
   const answer = basis === "measured" && ranOut(view) ? element("span", "over", "ran out of memory") : verdict;
   const status = element("div", "status", element("span", "basis", basis), ` ${context}`);
   if (answer) status.append(" · ", answer);
+  if (gpu?.host && isExact) status.append(` · ${formatSize(gpu.host)} on the host`);
+  if (view.changes) status.append(` · with ${view.changes}`);
   if (position.state === "preview") status.append(element("span", "waiting", " · waiting for the kernel"));
   status.dataset.basis = basis;
   const isMoved = !isExact || peak !== view.recordedPeak;

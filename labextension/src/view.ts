@@ -13,6 +13,8 @@ export interface Category {
 export interface View {
   measured: boolean;
   device: string;
+  /** The levers that are pulled, in words. */
+  changes?: string;
   /** One for each of `AXES`. */
   sizes: (number | null)[];
   categories: Category[];
@@ -33,6 +35,8 @@ export interface Gpu {
   total: number | null;
   capacity: number | null;
   fits: boolean | null;
+  /** What offloading needs there. */
+  host?: number | null;
   cached: Share;
   others: Share[];
 }
@@ -116,6 +120,12 @@ export interface DetailView extends View {
   timeline: Timeline;
   notes: string[];
 }
+
+export const LAYER_LEVERS = ["checkpoint", "freeze"] as const;
+export type LayerLever = (typeof LAYER_LEVERS)[number];
+
+/** The paths of the rows that are modules, and of those that each lever covers. */
+export type Marks = Record<"modules" | LayerLever, string[]>;
 
 export interface Message {
   text: string;

@@ -6,7 +6,7 @@ import { Detail } from "./detail";
 import { element } from "./dom";
 import { locate } from "./preview";
 import { drawRemarks, drawSummary } from "./summary";
-import { AXES, type DetailView, type FitMap, type Message, type SummaryView } from "./view";
+import { AXES, type DetailView, type FitMap, type LayerLever, type Marks, type Message, type SummaryView } from "./view";
 
 /** The traits of `_Chart` in `memviz/views/widget.py`. */
 interface Model {
@@ -17,6 +17,7 @@ interface Model {
   budget: number;
   message: Message;
   fit: FitMap | null;
+  marks: Marks | null;
 }
 
 /** ipywidgets gives a slider's handle no accessible name. */
@@ -40,16 +41,22 @@ function render({ model, el }: RenderProps<Model>): () => void {
     model.send({ event: "move", batch, seq });
   }
 
+  function toggle(lever: LayerLever, path: string): void {
+    model.send({ event: lever, path });
+  }
+
   function draw(): void {
     const [view, message, map] = [model.get("view"), model.get("message"), model.get("fit")];
     const position = locate(view, AXES.map((axis) => model.get(axis)), message);
     root.dataset.state = position.state;
+    const marks = model.get("marks");
+    if (detail && marks) detail.levers = { marks, toggle };
     if ("rows" in view) detail?.show(view, position, map ? { map, move, extend } : undefined);
     else if (model.get("part") === "remarks") root.replaceChildren(...drawRemarks(view, message.text));
     else root.replaceChildren(...drawSummary(view, position, model.get("budget")));
   }
 
-  const events = ["view", "batch", "seq", "budget", "message", "fit"].map((name) => `change:${name}`);
+  const events = ["view", "batch", "seq", "budget", "message", "fit", "marks"].map((name) => `change:${name}`);
   for (const event of events) model.on(event, draw);
   draw();
   if (detail) requestAnimationFrame(() => nameSliders(el));

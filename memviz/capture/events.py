@@ -121,6 +121,9 @@ class EventReader:
         if self.reads_operands and "index" in name:  # The profiler omits lists of optional tensors.
             for child in event.children:
                 self._use_operands(child.extra_fields.inputs if child.tag == internals.OPERATOR_EVENT else [])
+        if name.startswith("c10d::"):  # gloo frees its copies on a thread of its own, often unseen.
+            for address in (address for address, size, is_on_gpu in inside if size > 0 and not is_on_gpu):
+                self._ledger.free(address)
         self._kernels[key].append(inside if len(inside) > 1 else ())
         if name == "aten::cat":
             for address, _, _ in inside:

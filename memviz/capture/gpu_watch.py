@@ -96,7 +96,9 @@ class GpuWatch:
                 ledger.resize(entry, self._older[address].size)
         if device is not None:
             self._count_workspaces(ledger, workspace_row, device, self._older.keys() - inherited.values())
-        return [entry for entry, address in enumerate(ledger.addresses) if self._device_at.get(address) != device]
+        # A negative address stands for memory that is wherever the step runs.
+        places = (device if address < 0 else self._device_at.get(address) for address in ledger.addresses)
+        return [entry for entry, place in enumerate(places) if place != device]
 
     def _count_workspaces(self, ledger: Ledger, row: int, device: int, unowned: set[int]) -> None:
         """A thread that multiplied without making a workspace had one already, which only its size can identify."""
@@ -117,7 +119,8 @@ class GpuWatch:
             return None
         older = set(counted[trace.allocations.born == 0].tolist())
         unrelated = {at: each.size for at, each in self._older.items() if each.device == device and at not in older}
-        target = as_it_is_now(device, sum(unrelated.values()))
+        without_address = int(trace.allocations.size[counted < 0].sum())
+        target = as_it_is_now(device, max(sum(unrelated.values()) - without_address, 0))
         notes: tuple[str, ...] = (
             "Measured from the CUDA allocator. Tensors on the host are left out.",
             f"Of what the GPU holds outside the allocator, {format_size(target.context_bytes)} is taken to be this "

@@ -148,6 +148,19 @@ def is_disabled_cuda_autocast(context: Any) -> bool:
     return bool(context.device == "cuda" and not context._enabled)
 
 
+def casts(autocast: Any) -> bool:
+    return bool(autocast._enabled)
+
+
+def uses_batch_statistics(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.training
+
+
+def unfolds_convolution(image: torch.Tensor, weight: torch.Tensor, *options: Any) -> bool:
+    """Whether the CPU uses PyTorch's own kernel rather than oneDNN's. `options` run from the stride to the groups."""
+    return bool(_C._select_conv_backend(image, weight, None, *options, None) == _C._ConvBackend.Slow2d)
+
+
 def attention_order() -> list[SDPBackend]:
     return [SDPBackend(number) for number in _C._get_sdp_priority_order()]
 
@@ -289,6 +302,8 @@ def is_composite(op: OpOverload) -> bool:
 
 
 def composite_key(op: OpOverload) -> Any:
+    if op.namespace == "fsdp":  # Its kernels are Python functions that call other operators.
+        return _C.DispatchKey.CPU
     return _COMPOSITE if is_composite(op) else None
 
 

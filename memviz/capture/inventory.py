@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from memviz.capture import internals
+from memviz.capture import distributed, internals
+from memviz.capture.buckets import Buckets
 from memviz.capture.ledger import Ledger
 from memviz.capture.reach import Holdings
 from memviz.capture.rows import Rows
@@ -34,7 +35,8 @@ class Inventory:
     def __init__(self, ledger: Ledger, rows: Rows, post: Post) -> None:
         self.used: set[Hashable] = set()
         self.warnings: dict[str, None] = {}
-        self.has_meta_parameters = False
+        self.has_meta_parameters = self.has_shards = False
+        self.buckets = Buckets(ledger, rows, post)
         self._ledger, self._rows, self._post = ledger, rows, post
         self._modules: dict[int, tuple[weakref.ref[nn.Module], int, Hashable]] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Optimizer], int, Hashable]] = {}
@@ -109,6 +111,9 @@ class Inventory:
             self._inherit([claim for claim in self._model_claims() if claim[3] == holder])
             known = self._modules[id(module)]
         self.used.add(known[2])
+        if self.has_shards:  # FSDP has just gathered them, and frees them again before any other claim.
+            for storage in (each for weight in internals.own_tensors(module)[0] for each in storages_of(weight)):
+                self._post(self._ledger.claim, storage.data_ptr(), Category.PARAMETERS, known[1])
         return known[1]
 
     def use_optimizer(self, optimizer: Optimizer, find_name: Callable[[Any], str | None]) -> int:
@@ -125,6 +130,17 @@ class Inventory:
             self._inherit([claim for claim in self._claims() if claim[3] == known[2]])
         self.used.add(known[2])
         return known[1]
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Return those that are alive, by path."""
+        return {self._rows.all[row].path: each for ref, row, _ in self._modules.values() if (each := ref()) is not None}
+
+    @property
+    def module_paths(self) -> frozenset[str]:
+        return frozenset(self._rows.all[row].path for row in self._holder_of_row)
+
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {self._rows.all[row].path: each for ref, row, _ in self._optimizers.values() if (each := ref())}
 
     def use_storage(self, address: int) -> None:
         holder = self._ledger.holder_at(address)
@@ -170,7 +186,10 @@ class Inventory:
             self._holder_of_row[row] = holder
             for parameter in internals.own_tensors(module)[0]:
                 self.has_meta_parameters |= parameter.is_meta
+                self.has_shards |= distributed.is_shard(parameter)
                 self._note_sharing(owners.setdefault(id(parameter), row), row)
+            if isinstance(module, nn.parallel.DistributedDataParallel) and holder[0] == "model":  # type: ignore[index]
+                self.buckets.inherit(module, holder)
             if any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
                 text = f"{self._rows.all[row].path} holds packed (quantized) weights that memviz cannot see or count."
                 self._warning_if_used.append((holder, text))

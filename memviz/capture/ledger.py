@@ -131,6 +131,11 @@ class Ledger:
         if index is not None and (index not in self._roles or self._roles[index][0] == Category.INPUTS):
             self._roles[index] = (category, layer)
 
+    def claim_since(self, first_entry: int, category: Category, layer: int | None) -> None:
+        for index in range(first_entry, len(self._size)):
+            if index not in self._died:
+                self._roles.setdefault(index, (category, layer))
+
     def mark(self, address: int, mark: Mark) -> None:
         if (index := self._live.get(address)) is not None:
             self.marks[index] = self.marks.get(index, 0) | mark.value
@@ -148,9 +153,7 @@ class Ledger:
 
     def claim_all_as_inputs(self) -> None:
         """Claim all that has been made since the last forward, backward or optimizer step ended."""
-        for index in range(self._first_unsettled, len(self._size)):
-            if index not in self._died:
-                self._roles.setdefault(index, (Category.INPUTS, None))
+        self.claim_since(self._first_unsettled, Category.INPUTS, None)
 
     def move(self, place: Place) -> None:
         """Follow the step. In backward, `NO_LAYER` means the layer of whichever autograd node runs."""
@@ -211,6 +214,14 @@ class Ledger:
         ticks = np.arange(start, end + 1)
         ticks[0] = min(start + 1, end)  # The start has no place of its own.
         return Span(allocations, phase_at[ticks], layer_at[ticks], np.flatnonzero(kept))
+
+    def peak_of(self, entries: Sequence[int], start: int) -> int:
+        """Return the most bytes that some entries hold at once, from a tick on."""
+        changes = np.zeros(self.tick + 2, np.int64)
+        for entry in entries:
+            changes[self._born[entry]] += self._size[entry]
+            changes[self._died.get(entry, self.tick + 1)] -= self._size[entry]
+        return int(changes.cumsum()[start:].max())
 
     def _when_forward_is_over(self, born: Column, end: int) -> Column:
         """Return, for each tick, the next start of a backward, or failing that the next end of a forward."""

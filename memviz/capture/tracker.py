@@ -44,6 +44,7 @@ class Tracker:
         self.ledger = Ledger()
         self.rows = Rows(step_file)
         self.inventory = Inventory(self.ledger, self.rows, post)
+        self.buckets = self.inventory.buckets
         self.progress = progress
         self.witness = Witness(self.ledger)
         self.place = self.ledger.place
@@ -108,6 +109,12 @@ class Tracker:
                 self._line = line
                 self._move(first_node)
 
+    def name_of(self, owner: nn.Module | Optimizer) -> str:
+        """Return the path of a model or optimizer that the step is about to use."""
+        if isinstance(owner, Optimizer):
+            return self.rows.all[self.inventory.use_optimizer(owner, _find_variable)].path
+        return self.rows.all[self.inventory.use_module(owner, NO_LAYER, _find_variable)].path
+
     def locate_caller(self) -> None:
         self.locate(sys._getframe(), internals.next_sequence_number())
 
@@ -165,6 +172,7 @@ class Tracker:
             return False
         number = internals.next_sequence_number()
         is_outermost = not self._modules and not self._backward_depth
+        self.buckets.enter_inner_model()
         if is_outermost:
             self.progress.before_forward()
             if not self.is_active:
@@ -181,6 +189,8 @@ class Tracker:
             self.ran_function_transform |= internals.is_in_function_transform()
             self.ran_compiled_code |= internals.compiled_original(module) is not None
         self._count_call(row)
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self.buckets.enter(module)
         self._modules.append((row, isinstance(module, internals.LossModule)))
         self._loss = NO_LAYER
         self._move(number)

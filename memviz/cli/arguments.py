@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--device", help="Report for cpu, a GPU (T4, A100-80GB) or a size. Another GPU implies --dry.")
     run.add_argument("--dry", action="store_true", help="Predict on shapes alone, and write no files.")
     run.add_argument("--steps", type=_count, default=2, metavar="N", help="Optimizer steps to follow (default 2).")
-    show.add_argument("file")
+    show.add_argument("file", nargs="+", help="Several are compared as the ranks of one job.")
     diff.add_argument("before")
     diff.add_argument("after")
     for command in (run, show):

@@ -22,8 +22,10 @@ from memviz.devices.catalogue import find_gpu, local_gpu
 from memviz.devices.target import Target
 from memviz.errors import MemvizError
 from memviz.files.disk import as_path
+from memviz.ranks import compare_ranks, current_rank, gather
 from memviz.record.units import format_size
 from memviz.result import Profile, check_suffix
+from memviz.views.ranks import rank_report
 
 _OVER_BUDGET, _FAILED, _INTERRUPTED = 1, 2, 130
 
@@ -55,7 +57,12 @@ def _status_of(action: Callable[[], int]) -> int:
 
 
 def _show(options: argparse.Namespace) -> int:
-    return _report_profile(load(options.file), options, sys.stdout)
+    profiles = list(map(load, options.file))
+    if len(profiles) == 1:
+        return _report_profile(profiles[0], options, sys.stdout)
+    if options.output:
+        raise MemvizError("--output takes one profile. Give one file at a time.")
+    return _report_ranks(profiles, options, sys.stdout)
 
 
 def _diff(options: argparse.Namespace) -> int:
@@ -73,12 +80,22 @@ def _run(options: argparse.Namespace) -> int:
     output = _reserve_output() if options.json else sys.stdout
     is_elsewhere = target is not None and target.gpu and (not torch.cuda.is_available() or target.gpu != local_gpu())
     if options.dry or is_elsewhere:
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            raise MemvizError("A job under torchrun is measured, not predicted. Use what_if(gpus=...) to predict one.")
         return _report_profile(scripts.predict(program, options.steps, target), options, output)
 
     def report(profile: Profile) -> int:
         if target is not None and profile.device != target.name:
             raise MemvizError(f"The script ran on {profile.device}. To predict it for {target.name}, add --dry.")
-        return _report_profile(profile, options, output)
+        rank = current_rank()
+        if rank is None:
+            return _report_profile(profile, options, output)
+        for path in options.output:
+            stem, dot, suffixes = path.name.partition(".")
+            profile.save(path.with_name(f"{stem}.rank{rank}{dot}{suffixes}"))
+        profiles = gather(profile)
+        # torchrun ends the others as soon as one fails, so only the rank that reports may.
+        return _report_ranks(profiles, options, output) if rank == 0 else 0
 
     return scripts.measure(program, options.steps, lambda result: _exit_at_once(_status_of(lambda: report(result()))))
 
@@ -112,6 +129,15 @@ def _report_profile(profile: Profile, options: argparse.Namespace, output: TextI
     for path in options.output:
         profile.save(path)
     return status
+
+
+def _report_ranks(profiles: list[Profile], options: argparse.Namespace, output: TextIO) -> int:
+    table = compare_ranks(profiles)
+    rank = int(table["peak_bytes"].argmax())
+    report: dict[str, Any] | str = f"{rank_report(table)}\n\nRank {rank}, the highest:\n{profiles[rank]}"
+    if options.json:
+        report = {"highest_rank": rank, "ranks": list(map(profile_report, profiles))}
+    return _conclude(report, profiles[rank].peak_bytes, options.budget and options.budget.size, output)
 
 
 def _conclude(report: dict[str, Any] | str, peak: int, budget: int | None, output: TextIO) -> int:

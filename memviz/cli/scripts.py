@@ -20,6 +20,7 @@ from memviz.errors import MemvizError, explaining_a_missing_gpu
 from memviz.isolation.capsule import Capsule
 from memviz.postmortem import is_out_of_memory, profile_of_failure
 from memviz.predict.estimator import Estimator
+from memviz.predict.question import Question
 from memviz.predict.runner import Runner, exclusively
 from memviz.predict.script import Script
 from memviz.predict.step import Program
@@ -72,7 +73,7 @@ def measure(program: Program, steps: int, finish: Callable[[Callable[[], Profile
         if recording.saw_meta_model:
             raise MemvizError(_ON_META)
         trace = replace(recording.trace, notes=(note, *recording.trace.notes))
-        return Profile(trace, _NO_WHAT_IFS, recording.target)
+        return Profile(trace, _NO_WHAT_IFS, Question(recording.target, {}))
 
     training = FirstSteps(steps, start, lambda: finish(result))
     assert program.code is not None
@@ -99,7 +100,8 @@ def predict(program: Program, steps: int, target: Target | None) -> Profile:
     sys.dont_write_bytecode = True
     with patched(argparse.ArgumentParser, "error", _refuse_arguments):
         estimator.raise_own_error()
-    return Profile(estimator.predict({}, estimator.home), _NO_WHAT_IFS, estimator.home)
+    question = Question(estimator.home, {})
+    return Profile(estimator.predict(question), _NO_WHAT_IFS, question)
 
 
 def _refuse_arguments(parser: Any, message: str) -> NoReturn:

@@ -1,6 +1,8 @@
 """What the CPU's kernels allocate, where their meta kernels say otherwise."""
 
 import contextlib
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from memviz.record.units import round_up
@@ -22,6 +24,20 @@ def free_memory() -> int:
         limit, used, details = ((_CONTROL_GROUP / f"memory.{name}").read_text() for name in ("max", "current", "stat"))
         free.append(int(limit) - int(used) + int(dict(map(str.split, details.splitlines()))["inactive_file"]))
     return max(min(free), 1)
+
+
+def gloo_bytes(collective: str, operand_sizes: Sequence[int]) -> int:
+    """Return the copies that gloo works on, after `ProcessGroupGloo.cpp`. NCCL works on the tensors themselves."""
+    copies = {"c10d::_allgather_base_": 2, "c10d::_reduce_scatter_base_": 1}.get(collective, 0)
+    return copies * max(operand_sizes, default=0)
+
+
+def unfolded_bytes(output: Sequence[int], weight: Sequence[int], item_size: int) -> int:
+    """Return the patches that PyTorch's own convolution copies out of a whole batch, for one group at a time.
+
+    It follows `compute_columns2d` in `ATen/native/ConvolutionMM2d.cpp`.
+    """
+    return output[0] * math.prod(weight[1:]) * math.prod(output[2:]) * item_size
 
 
 def lstm_workspace_bytes(steps: int, batch: int, inputs: int, hidden: int, item_size: int) -> int:

@@ -88,6 +88,12 @@ def fits(requests: Requests, settings: Settings, capacity: int) -> bool:
     return _could_hold(requests, capacity) and _Replay(requests, settings, capacity, is_pictured=False).refused is None
 
 
+def need_of(requests: Requests, settings: Settings, capacity: int) -> int:
+    """Return a size near the peak, which exceeds the capacity just if the step does not fit."""
+    peak = least_peak(requests)
+    return peak if fits(requests, settings, capacity) else max(peak, capacity + 1)
+
+
 def _could_hold(requests: Requests, capacity: float) -> bool:
     return least_peak(requests) <= capacity
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memviz.devices import cpu
 from memviz.devices.allocator_settings import Settings, parse_settings, settings_of_environment
 from memviz.devices.catalogue import Gpu, find_gpu, local_gpu
 from memviz.errors import MemvizError
@@ -44,6 +45,19 @@ class Target(NamedTuple):
         if self.gpu is None or self.gpu.total_bytes is None:
             return None
         return max(self.gpu.total_bytes - self.context_bytes - self.in_use - self.unrelated - self.withheld, 0)
+
+    def budget(self, given: float | str | None) -> int:
+        """Return the bytes that a search may fill: those given, or else all that the device has free."""
+        if given is not None:
+            return parse_size(given)
+        if self.gpu is None:
+            return cpu.free_memory()
+        if self.capacity is None:
+            raise MemvizError(
+                "This profile is for a GPU of unlimited size, so every size fits. "
+                "Give a budget, or pick a GPU first: what_if(device='T4')."
+            )
+        return self.capacity
 
     def use(self, reserved: int, segments: tuple[Segment, ...] = (), refusal: Refusal | None = None) -> GpuUse:
         assert self.gpu is not None

@@ -37,6 +37,8 @@ def encode(saved: Saved, view: str) -> bytes:
         "gpu": gpu
         and vars(gpu)
         | {"segments": [each._asdict() for each in gpu.segments], "refusal": gpu.refusal and gpu.refusal._asdict()},
+        "changes": trace.changes,
+        "host_bytes": trace.host_bytes,
         "layers": list(map(vars, trace.layers)),
         "sites": [site._asdict() for site in trace.sites],
         "allocations": {each.name: getattr(trace.allocations, each.name).tolist() for each in fields(Allocations)},
@@ -115,6 +117,8 @@ def _as_saved(document: schema.Document) -> Saved:
         notes=document.notes,
         warnings=document.warnings,
         gpu=None if gpu is None else _as_gpu_use(gpu),
+        changes=document.changes,
+        host_bytes=document.host_bytes,
     )
     _check(trace)
     sizes = {name: size for name, size in (("batch", document.batch), ("seq", document.seq)) if size}

@@ -99,3 +99,5 @@ class Document(Struct):
     sites: list[Site]
     allocations: Allocations
     ticks: Ticks
+    changes: str = ""
+    host_bytes: Count | None = None

@@ -12,7 +12,7 @@ from memviz.errors import MemvizError, summarize
 from memviz.isolation.feeds import Feeds
 from memviz.isolation.global_state import GlobalState
 from memviz.isolation.snapshot import Snapshot, Supplier
-from memviz.isolation.tensor_specs import TensorSpec
+from memviz.isolation.tensor_specs import IS_SPREAD, TensorSpec
 
 
 @dataclass
@@ -25,6 +25,8 @@ class World:
 
 
 def cannot_copy(error: Exception) -> str:
+    if str(error) == IS_SPREAD:
+        return IS_SPREAD
     return (
         f"The step cannot be run on shapes, because memviz could not copy it ({summarize(error)}). "
         "Keep what cannot be copied out of the step."

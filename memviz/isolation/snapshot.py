@@ -24,9 +24,10 @@ import torch
 from memviz.capture import boundaries
 from memviz.capture.user_code import is_user_function
 from memviz.capture.variables import CACHED_FUNCTION, attributes_of
+from memviz.errors import MemvizError
 from memviz.isolation import reducers
 from memviz.isolation.stub import STUB
-from memviz.isolation.tensor_specs import Describer, SparseSpec, TensorSpec
+from memviz.isolation.tensor_specs import IS_SPREAD, Describer, SparseSpec, TensorSpec
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, tuple})
 _CONTAINERS = frozenset({list, dict, set, deque, OrderedDict, defaultdict})
@@ -175,6 +176,8 @@ class _Pickler(pickle.Pickler):
 
     def _reduce_instance(self, instance: Any) -> reducers.Reduction:
         cls = type(instance)
+        if issubclass(cls, torch.nn.parallel.DistributedDataParallel):  # Its reducer would be the real one.
+            raise MemvizError(IS_SPREAD)
         if cls not in self._bases:
             is_shared = _is_never_copied(cls) or boundaries.is_outlet(instance)
             self._bases[cls] = None if is_shared else reducers.native_base(cls)

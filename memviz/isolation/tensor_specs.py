@@ -7,11 +7,16 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
+from memviz.capture import distributed
 from memviz.capture.tensors import storages_of
 from memviz.errors import MemvizError
 
 MOST_KNOWN_ELEMENTS = 2**22
 """The largest tensor whose values a simulation keeps or computes."""
+IS_SPREAD = (
+    "A model under DDP or FSDP can be measured, but has no what-ifs. "
+    "Profile the plain model in one process, and ask what_if(gpus=8, parallel='fsdp')."
+)
 _MOST_FLOATS = 2**14
 _MOST_VALUE_BYTES = 2**28
 
@@ -53,6 +58,8 @@ class Describer:
         self._bytes_left = _MOST_VALUE_BYTES
 
     def describe(self, tensor: torch.Tensor) -> TensorSpec | SparseSpec:
+        if distributed.is_shard(tensor):
+            raise MemvizError(IS_SPREAD)
         is_wrapper = hasattr(tensor, "__tensor_flatten__")
         if tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn or is_wrapper:
             raise MemvizError("it holds a nested, quantized or wrapper tensor, which memviz cannot run on shapes")

@@ -10,8 +10,8 @@ _LONGEST_STRIDE = 8
 """A trace can cost time in proportion to its size, so the search grows by at most this factor at a time."""
 _MOST_SKETCHES = 8
 
-Report = Callable[[int, bool], None]
-"""Takes each size that is tried, and whether it fits."""
+Report = Callable[[int | str, bool], None]
+"""Takes each size or change that is tried, and whether it fits."""
 Sketch = Callable[[], Callable[[int], bool] | None]
 """Returns a cheap and fallible test of whether a size fits, from the traces so far, if they allow one."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memviz.capture import internals
 from memviz.capture.events import kernel_key
 from memviz.capture.reach import Holdings
 from memviz.capture.tracker import Tracker
@@ -16,8 +17,14 @@ from memviz.predict.remarks import Remarks
 from memviz.predict.rules import CPU_RULES, Rule
 from memviz.predict.scratch import Scratch
 from memviz.predict.shapes import Invocation
+from memviz.record.trace import Phase
 
 _SCRATCH_ADDRESS = -1
+_CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
+_OTHER_PRECISION = (
+    "On the CPU, convolution and LSTM kernels take other scratch space at another precision, which only a real run "
+    "shows. It is scaled from the measured one."
+)
 _UNSEEN_SCRATCH = (
     "Scratch space inside convolution and LSTM kernels is left out, because only a real run shows it. "
     "To include it, profile a small size for real and ask what_if for the large one."
@@ -37,7 +44,19 @@ class Backend:
     def __init__(self, tracker: Tracker, memory: Memory, remarks: Remarks, scratch: Scratch | None) -> None:
         """`scratch` comes from a real run on the same device."""
         self.memory = memory
+        self.has_new_precision = False
         self._tracker, self._ledger, self._remarks, self._scratch = tracker, tracker.ledger, remarks, scratch
+
+    @property
+    def device(self) -> torch.device:
+        """What the step's tensors say that they are on."""
+        return torch.device("cpu")
+
+    def place(self, model: torch.nn.Module) -> None:
+        """Note that a model is on the device, before the step has shown it."""
+
+    def resize_storage(self, storage: torch.UntypedStorage, size: int) -> None:
+        self.memory.resize(storage, size)
 
     def installed(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -58,9 +77,16 @@ class Backend:
         return ON_THE_CPU
 
     def end(self, call: Invocation, results: Any) -> None:
-        if self._scratch is None and call.operator.name in cpu.UNSEEN_SCRATCH:
-            self._remarks.warn(_UNSEEN_SCRATCH)
-        if size := self._recorded_scratch(call, results):
+        size = self._unfolded(call, results) if call.operator.name in _CONVOLUTIONS else None
+        if call.operator.is_collective:
+            size = cpu.gloo_bytes(call.operator.name, [each.nbytes for each in call.operands])
+        elif size is None:
+            if self._scratch is None and call.operator.name in cpu.UNSEEN_SCRATCH:
+                self._remarks.warn(_UNSEEN_SCRATCH)
+            elif self.has_new_precision and call.operator.name in cpu.UNSEEN_SCRATCH:
+                self._remarks.warn(_OTHER_PRECISION)
+            size = self._recorded_scratch(call, results)
+        if size:
             self._ledger.allocate(_SCRATCH_ADDRESS, size)
             self._ledger.free(_SCRATCH_ADDRESS)
 
@@ -68,10 +94,23 @@ class Backend:
         """Return the ledger's entries that are not on the device."""
         return []
 
+    def _unfolded(self, call: Invocation, results: Any) -> int | None:
+        """Return the scratch space of a 16-bit convolution on a CPU that has no instructions for it."""
+        is_forward = call.operator.name == "aten::convolution"
+        output, image, weight, _, *options = (results, *call.args) if is_forward else call.args
+        stride, padding, *_, groups = options = options[:6]
+        if image.element_size() != 2 or groups > 1 or not internals.unfolds_convolution(image, weight, *options):
+            return None
+        is_pointwise = max(*weight.shape[2:], *stride) == 1 and not any(padding)
+        needs_patches = not is_pointwise and (is_forward or results[1] is not None)
+        return cpu.unfolded_bytes(output.shape, weight.shape, image.element_size()) if needs_patches else 0
+
     def _recorded_scratch(self, call: Invocation, results: Any) -> int | None:
         if self._scratch is None or call.operator.name not in self._scratch.kernel_names:
             return None
         key = kernel_key(call.operator.name, self._tracker)
+        if not self._scratch.has_record(key) and self._tracker.is_in_module:
+            key = (*key[:2], Phase.FORWARD)  # A checkpoint that the recording did not have is recomputing it.
         if not self._scratch.has_record(key):
             return None
         sizes = [tensor.numel() * tensor.element_size() for tensor in flatten((results, call.args))]

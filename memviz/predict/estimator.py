@@ -3,28 +3,43 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from memviz.capture.recorder import Recording
 from memviz.devices.catalogue import Gpu
 from memviz.devices.occupancy import Requests
 from memviz.devices.target import Target
 from memviz.errors import MemvizError, SizeRejectedError, TooLargeError
+from memviz.levers.applied import Applied
+from memviz.levers.blocks import ModuleTree
+from memviz.levers.choices import NO_LEVERS, Levers
 from memviz.predict import labels
 from memviz.predict.anchor import find_anchor
 from memviz.predict.axes import NOUNS, Axis, AxisFinder
 from memviz.predict.baseline import Baseline, find_baseline
 from memviz.predict.knobs import LARGEST_SIZE, Kind, Knob, Setting
+from memviz.predict.levers import conditions
 from memviz.predict.outcome import Outcome
+from memviz.predict.question import Question
 from memviz.predict.runner import Runner
 from memviz.predict.script import Script
 from memviz.record.trace import Trace
+from memviz.record.units import format_size
 
 _MOST_REMEMBERED = 16
 
 K = TypeVar("K")
 V = TypeVar("V")
-_Moved = tuple[tuple[str, int], ...]
+
+
+class _Run(NamedTuple):
+    """What tells one simulation from another."""
+
+    moved: tuple[tuple[str, int], ...]
+    """The sizes of one pass that differ from the recorded ones."""
+    gpu: Gpu | None
+    levers: Levers = NO_LEVERS
+    counts_work: bool = False
 
 
 class Estimator:
@@ -40,9 +55,10 @@ class Estimator:
         """`given` has the size of each axis that is an argument of the step, or the name of one that is not."""
         self._script, self._runner, self._integers, self._given = script, runner, integers, given
         self._recording, self._recorded_rounds = recording, recorded_rounds
+        self.operators_simulated = 0
         self._axes: dict[str, Axis | str] = {}
-        self._outcomes: dict[tuple[_Moved, Gpu | None], Outcome] = {}
-        self._answers: dict[tuple[_Moved, Target], Trace] = {}
+        self._outcomes: dict[_Run, Outcome] = {}
+        self._answers: dict[tuple[_Run, Target], Trace] = {}
 
     @property
     def home(self) -> Target:
@@ -62,33 +78,69 @@ class Estimator:
         except MemvizError:
             return None
 
-    def predict(self, sizes: Mapping[str, int], target: Target) -> Trace:
-        moved = self._moved(sizes)
+    @property
+    def operators_in_a_run(self) -> int:
+        return self._checked_baseline().operators
+
+    @cached_property
+    def tree(self) -> ModuleTree:
+        outcome = self._checked_baseline()
+        return ModuleTree(outcome.traces[0].layers, outcome.module_paths)
+
+    def predict(self, question: Question) -> Trace:
+        run, target = self._run_for(question), question.target
         target = target._replace(allocator=target.settings) if target.gpu else target
-        return _remembered(self._answers, (tuple(moved.items()), target), lambda: self._label(moved, target))
+        return _remembered(self._answers, (run, target), lambda: self._label(run, target))
 
-    def peak_without_graphs(self, sizes: Mapping[str, int], target: Target) -> int | None:
+    def peak_without_graphs(self, question: Question) -> int | None:
         """Return the peak under `no_grad`, if the step runs so."""
-        script = replace(self._baseline.script, keeps_graphs=False)
-        outcome = self._runner.run(script, self._setting(self._moved(sizes)), target.gpu)
-        return None if outcome.failure else max(trace.peak_bytes for trace in outcome.traces_on(target))
+        run = self._run_for(question)
+        outcome = self._runner.run(replace(self._script_for(run), keeps_graphs=False), self._setting(run), run.gpu)
+        return None if outcome.failure else max(trace.peak_bytes for trace in outcome.traces_on(question.target))
 
-    def _setting(self, sizes: Mapping[str, int]) -> Setting:
-        return Setting(turn for name, size in sizes.items() for turn in self.axis(name).turns(size))
-
-    def requests(self, sizes: Mapping[str, int], gpu: Gpu) -> Requests:
-        requests = self._outcome(self._moved(sizes), gpu).requests
+    def requests(self, question: Question) -> Requests:
+        requests = self._outcome(self._run_for(question)).requests
         assert requests is not None
         return requests
 
-    def _moved(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        self._checked_baseline()
-        return {name: size for name, size in sorted(sizes.items()) if size != self.axis(name).size}
+    def applied(self, question: Question) -> Applied:
+        """Return what the levers did, and the step's work."""
+        run = self._run_for(question)._replace(counts_work=True)
+        applied = self._outcome(run).applied
+        assert applied is not None
+        return replace(applied, splits_tensors=bool(self._setting(run).slices))
 
-    def _outcome(self, moved: Mapping[str, int], gpu: Gpu | None) -> Outcome:
-        if not moved and gpu == self.home.gpu:
+    def _run_for(self, question: Question) -> _Run:
+        sizes, levers, gpu = dict(question.sizes), question.levers, question.target.gpu
+        conditions.check(levers, self._checked_baseline(), is_on_gpu=gpu is not None)
+        if levers.accumulate > 1:
+            batch = sizes.get("batch") or self.axis("batch").size
+            if levers.accumulate > batch:
+                raise SizeRejectedError(
+                    f"A batch of {batch:,} cannot be split into {levers.accumulate:,} micro-batches. "
+                    "Lower accumulate, or raise batch, which is their total."
+                )
+            sizes["batch"] = levers.micro_batch(batch)
+        moved = tuple((name, size) for name, size in sorted(sizes.items()) if size != self.axis(name).size)
+        return _Run(moved, gpu, levers, counts_work=bool(levers))
+
+    def _setting(self, run: _Run) -> Setting:
+        batch_knobs = self.axis("batch").knobs if run.levers.accumulate > 1 else ()
+        return Setting(
+            (turn for name, size in run.moved for turn in self.axis(name).turns(size)),
+            {knob.address: run.levers.accumulate for knob in batch_knobs if knob.address[0] is Kind.EARLIER},
+        )
+
+    def _script_for(self, run: _Run) -> Script:
+        script = self._baseline.script
+        if not run.counts_work:
+            return script
+        return replace(script, levers=run.levers, tree=self.tree, optimizers=self._baseline.outcome.optimizers)
+
+    def _outcome(self, run: _Run) -> Outcome:
+        if run == _Run((), self.home.gpu):
             return self._baseline.outcome
-        return _remembered(self._outcomes, (tuple(moved.items()), gpu), lambda: self._run_at(moved, gpu))
+        return _remembered(self._outcomes, run, lambda: self._simulate(run))
 
     def raise_own_error(self) -> None:
         """Raise what the step raised at its own sizes, which for a dry run is the user's to see."""
@@ -137,19 +189,26 @@ class Estimator:
             )
         return outcome
 
-    def _run_at(self, sizes: Mapping[str, int], gpu: Gpu | None) -> Outcome:
+    def _simulate(self, run: _Run) -> Outcome:
+        sizes, gpu = dict(run.moved), run.gpu
         asked = " and ".join(f"{NOUNS[name]} {size:,}" for name, size in sizes.items())
         if max(sizes.values(), default=0) > LARGEST_SIZE:
             raise TooLargeError(f"memviz cannot simulate {asked}. Ask about a size up to {LARGEST_SIZE:,}.")
-        outcome = self._runner.run(self._baseline.script, self._setting(sizes), gpu)
+        outcome = self._runner.run(self._script_for(run), self._setting(run), gpu)
+        self.operators_simulated += outcome.operators
         if failure := outcome.failure:
             failure.forget_frames()
         if failure and isinstance(failure.error, TooLargeError):
             raise TooLargeError(str(failure.error))
         if failure and not outcome.traces:
+            if run.levers:
+                self._outcome(_Run(run.moved, gpu))  # The size may be what it cannot take.
+                if isinstance(failure.error, MemvizError):
+                    raise MemvizError(str(failure.error))
+                raise MemvizError(f"With {run.levers} the step fails {failure}. {conditions.cure(run.levers, failure)}")
             if not sizes:
                 raise MemvizError(f"On {Target(gpu).name} the step fails {failure}. Change that part, or the device.")
-            self._outcome({}, gpu)  # The device may be what it cannot take.
+            self._outcome(_Run((), gpu))  # The device may be what it cannot take.
             raise SizeRejectedError(f"The step cannot take {asked}: it fails {failure}. Ask about a size that it can.")
         self._check_model_input(outcome, sizes, asked)
         return outcome
@@ -180,11 +239,15 @@ class Estimator:
             if before and after and recorded != 1 and recorded in before.shape and size not in after.shape:
                 yield f"With {name}={size} the step gives {after.layer} an input of shape {after.shape}."
 
-    def _label(self, moved: Mapping[str, int], target: Target) -> Trace:
-        outcome = self._outcome(moved, target.gpu)
+    def _label(self, run: _Run, target: Target) -> Trace:
+        outcome, moved = self._outcome(run), dict(run.moved)
         trace = max(reversed(outcome.traces_on(target)), key=lambda each: each.peak_bytes)
         runner = self._runner
         notes = [*labels.device_notes(target, runner.is_gpu_code, has_scratch=runner.has_recording_for(target.gpu))]
+        if run.levers and outcome.applied:
+            notes += conditions.notes(run.levers, outcome.applied, is_on_gpu=target.gpu is not None)
+        if trace.host_bytes is not None:
+            notes.append(f"Offloading needs {format_size(trace.host_bytes)} of the host's memory for each GPU.")
         if runner.exact_rounds is None:
             notes.append(labels.STEADY_NOTE)
         notes += [f"The {NOUNS[name]} moves {', '.join(self.axis(name).moves)}." for name in moved]
@@ -195,7 +258,7 @@ class Estimator:
                 f"The step cannot run twice in a row: it fails {outcome.failure}. "
                 "This is its first round, and a loop around it may peak higher."
             )
-        return replace(trace, notes=(*notes, *trace.notes), warnings=tuple(warnings))
+        return replace(trace, changes=str(run.levers), notes=(*notes, *trace.notes), warnings=tuple(warnings))
 
 
 def _remembered(cache: dict[K, V], key: K, compute: Callable[[], V]) -> V:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from memviz.capture import internals
+from memviz.capture.ledger import Ledger
 from memviz.capture.tensors import storages_of
 from memviz.errors import MemvizError, TooLargeError
 from memviz.predict import shapes, values
@@ -15,6 +16,7 @@ from memviz.predict.guards import UNCOPIED_MODEL
 from memviz.predict.operators import Arguments, Keywords, Operator, flatten
 from memviz.predict.remarks import Remarks
 from memviz.predict.rules import Call, Rule
+from memviz.record.trace import Phase
 
 _MOST_BYTES_ON_ZEROS = 2**30
 _CPU = torch.device("cpu")
@@ -23,10 +25,10 @@ _CPU = torch.device("cpu")
 class Evaluator:
     """Never writes to a tensor that the simulation did not make."""
 
-    def __init__(self, memory: Memory, remarks: Remarks) -> None:
+    def __init__(self, memory: Memory, remarks: Remarks, ledger: Ledger) -> None:
         self.node: int | None = None
         """The number of the autograd node that is running."""
-        self._memory, self._remarks = memory, remarks
+        self._memory, self._remarks, self._ledger = memory, remarks, ledger
 
     def run(self, call: shapes.Invocation, rules: Mapping[str, Rule], *, counted: bool = True) -> Any:
         operator, args, kwargs, operands, key = call
@@ -86,6 +88,8 @@ class Evaluator:
             return not operator.written
         return (
             (self.node is None or not prediction.most_floats)
+            # A step count steers an optimizer. Its moments do not, and a shard's may be small enough to compute.
+            and (self._ledger.place.phase != Phase.OPTIMIZER or prediction.most_floats + prediction.most_integers <= 1)
             and not prediction.resized
             and values.is_worth_computing(operator, prediction, operands)
             and not any(map(self._memory.is_foreign, operator.targets(args, kwargs)))

@@ -18,7 +18,7 @@ import torch
 from memviz.capture import internals
 from memviz.capture.ledger import Ledger
 from memviz.capture.tensors import storages_of
-from memviz.errors import TooLargeError
+from memviz.errors import MemvizError, TooLargeError
 from memviz.record.units import format_size
 
 LARGEST_TENSOR = 2**39
@@ -69,6 +69,7 @@ class Memory:
         self.squares: dict[int, tuple[int, int]] = {}
         """By address, the elements and the side of each ghost that was a stack of square matrices."""
         self._ledger = ledger
+        self._emptied: set[int] = set()
         self._watches: dict[int, _Watch] = {}
         self._mapping: mmap.mmap | None = None
         self._capacity = self._next_address = self._last_address = 0
@@ -120,6 +121,21 @@ class Memory:
             if self._ledger.entry_at(storage.data_ptr()) is None:
                 self._enter(storage.data_ptr(), storage.nbytes())
 
+    def resize(self, storage: torch.UntypedStorage, size: int) -> None:
+        """Empty a storage, or fill it again. Only the ledger notices, so that its views stay valid."""
+        address = storage.data_ptr()
+        if size not in (0, storage.nbytes()):
+            raise MemvizError("The step resizes a storage, which memviz cannot simulate. Make a new tensor instead.")
+        if not size:
+            self._emptied.add(address)
+            self._ledger.free(address)
+        elif address in self._emptied:
+            self._emptied.remove(address)
+            self._enter(address, size)
+
+    def size_of(self, storage: torch.UntypedStorage) -> int:
+        return 0 if storage.data_ptr() in self._emptied else storage.nbytes()
+
     def put_on_gpu(self, tensor: torch.Tensor) -> None:
         """Note that a tensor is on the GPU, if the simulation has one."""
 
@@ -161,6 +177,7 @@ class Memory:
         self._watches.pop(address, None)
         self.unknown.discard(address)
         self.owned.discard(address)
+        self._emptied.discard(address)
         self._ledger.free(address)
 
     def _map(self, size: int) -> None:

@@ -1,7 +1,7 @@
 """The things that a slider can move, and how far each moves."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -65,7 +65,9 @@ def rescale(size: int, recorded: int, target: int, allows_shift: bool) -> int:
 
 
 class Setting:
-    def __init__(self, turns: Iterable[Turn] = ()) -> None:
+    def __init__(self, turns: Iterable[Turn] = (), slices: Mapping[Address, int] | None = None) -> None:
+        self.slices = slices or {}
+        """For a tensor of which the step takes one micro-batch, how many there are."""
         turns = list(turns)
         self.is_recorded_size = not turns
         self._turns: dict[Address, list[Turn]] = defaultdict(list)

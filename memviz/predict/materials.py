@@ -21,7 +21,9 @@ _SLICE_OF_A_DATASET = 4
 class Materials:
     """Its tensors are not yet counted in the ledger. It must be called outside the simulator's mode."""
 
-    def __init__(self, memory: Memory, setting: Setting) -> None:
+    def __init__(self, memory: Memory, setting: Setting, dtype: torch.dtype | None) -> None:
+        """With a `dtype`, float inputs are cast to it."""
+        self._dtype = dtype
         self.sources: dict[Address, Source] = {}
         self._memory, self._setting = memory, setting
 
@@ -41,9 +43,11 @@ class Materials:
         layout = Layout(spec.shape, spec.stride, spec.dtype, spec.storage.size)
         tensor = tensor_on(storages[spec.storage], layout, spec.offset)
         if source is not None:
-            resized = self._resize(tensor, *source)
+            resized = self._cast(self._resize(tensor, *source))
             is_slice = spec.storage.is_torchs and tensor.nbytes * _SLICE_OF_A_DATASET < spec.storage.size
             tensor = self._within(resized, spec.storage.size) if is_slice and resized is not tensor else resized
+            if source[0] in self._setting.slices and not is_slice:
+                tensor = self._within(tensor, tensor.nbytes * self._setting.slices[source[0]])
         if spec.device_type != "cpu":
             self._memory.put_on_gpu(tensor)
         if spec.cls is not torch.Tensor or (spec.requires_grad and not spec.has_graph):
@@ -53,6 +57,16 @@ class Materials:
                 anchor = torch.empty(0, device="cpu", requires_grad=True)
                 tensor = _EarlierGraph.apply(tensor, anchor)  # type: ignore[no-untyped-call]
         return tensor
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._dtype in (None, tensor.dtype) or not (tensor.is_floating_point() and tensor.dim()):
+            return tensor
+        assert self._dtype is not None
+        if not self._memory.knows(tensor):
+            return self._memory.ghost(Layout.dense(tensor.shape, self._dtype, tensor.stride()), counted=False)
+        cast = tensor.to(self._dtype)
+        self._memory.adopt(cast, counted=False)
+        return cast
 
     def duplicate(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._within(tensor, 0)

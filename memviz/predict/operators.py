@@ -35,6 +35,7 @@ class Operator:
         ]
         aliases_input = any(each.alias_info for each in schema.returns) and not self.written
         self.is_lift = name in ("lift_fresh", "lift_fresh_copy")
+        self.is_collective = self.name.startswith("c10d::")
         self.composite_key = internals.composite_key(op)
         self.runs_on_cpu = self.composite_key is None and internals.has_cpu_kernel(op)
         is_resize = name in ("resize_", "resize_as_")

@@ -7,6 +7,7 @@ from memviz.capture.progress import ModelCall
 from memviz.devices.occupancy import Requests, occupy
 from memviz.devices.target import Target
 from memviz.errors import summarize
+from memviz.levers.applied import Applied
 from memviz.predict.knobs import Source
 from memviz.record.trace import Column, Shape, Trace
 
@@ -43,6 +44,8 @@ class Outcome:
     backward_passes: int = 0
     optimizers: int = 0
     """How many took a step."""
+    module_paths: frozenset[str] = frozenset()
+    applied: Applied | None = None
     requests: Requests | None = None
     """Of a simulation for a GPU."""
     positions: list[Column] = field(default_factory=list)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from memviz.analysis.findings.leaks import describe_rounds
-from memviz.capture import internals
+from memviz.capture import distributed, internals
 from memviz.capture.first_steps import FirstSteps
 from memviz.capture.frames import reachable
 from memviz.capture.ledger import Span
@@ -28,6 +28,7 @@ from memviz.isolation.fence import fenced
 from memviz.isolation.libraries import Imports
 from memviz.isolation.snapshot import Deferred
 from memviz.isolation.tensor_specs import StorageSpec
+from memviz.levers.choices import PRECISIONS
 from memviz.predict import guards
 from memviz.predict.backend import Backend
 from memviz.predict.cuda.backend import GpuBackend
@@ -35,8 +36,11 @@ from memviz.predict.cuda.naming import CudaUse
 from memviz.predict.cuda.on_cpu import CpuForCuda
 from memviz.predict.ghosts import Memory
 from memviz.predict.knobs import Address, Kind, Setting
+from memviz.predict.levers.precision import stored_dtype
+from memviz.predict.levers.rig import Rig
 from memviz.predict.loops import Loops, LoopWatch
 from memviz.predict.materials import Materials
+from memviz.predict.meter import Meter
 from memviz.predict.outcome import Failure, Outcome
 from memviz.predict.pretrained import load_as_shapes
 from memviz.predict.remarks import Remarks
@@ -56,6 +60,8 @@ class _Steady(BaseException):
 def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = False) -> Outcome:
     """Run the step `rounds` times, or fewer if it is itself a loop and `exactly` is not set."""
     internals.load_meta_kernels()  # That import writes files, so it cannot happen behind the fence.
+    if script.levers.parallel:
+        distributed.load()
     with _without_collection():
         run = _Run(script, setting)
         try:
@@ -100,7 +106,7 @@ class _Run:
         self._remarks = Remarks(self._tracker)
         self._backend = _backend_for(script, self._tracker, self._remarks)
         self.memory = self._backend.memory
-        self._materials = Materials(self.memory, setting)
+        self._materials = Materials(self.memory, setting, stored_dtype(PRECISIONS.get(script.levers.precision or "")))
         self._loop = LoopWatch(self._progress, self._tracker.ledger, script.optimizers)
         self._replay = Replay(script, setting, self._materials, self.memory, self._tracker, self._loop)
         self._simulator = Simulator(
@@ -114,8 +120,13 @@ class _Run:
         self._training = (
             FirstSteps(script.first_steps, self._start_training, self._stop) if script.first_steps else None
         )
+        self._rig: Rig | None = None
+        if script.tree is not None:
+            meter = self._simulator.meter = Meter()
+            self._rig = Rig(script, script.tree, self._tracker, self._backend, meter)
+            self.outcome.applied = self._rig.applied
         self._rounds: list[_Round] = []
-        self._start = 0
+        self._origin = self._start = 0
         self._end: int | None = None
         self._module_rows: set[int] = set()
 
@@ -129,11 +140,16 @@ class _Run:
                 torch.compiler.set_stance("force_eager"),
                 self._backend.installed(),
                 self._training.installed() if self._training else contextlib.nullcontext(),
+                self._rig.installed() if self._rig else contextlib.nullcontext(),
             ):
+                if self._rig:
+                    with self._catching_failure(), self._simulator:
+                        self._rig.set_up()
+                self._origin = self._tracker.ledger.tick
                 for _ in range(rounds):
-                    self._run_round(world, literals)
                     if self.outcome.failure or (self._loop.has_looped() and not exactly):
                         break
+                    self._run_round(world, literals)
                 # A single round that nobody asked for is a probe, which needs no findings.
                 if (rounds > 1 or exactly) and not (self.outcome.failure or self._training):
                     program = self._script.program
@@ -170,26 +186,37 @@ class _Run:
 
     def _run_round(self, world: World, literals: list[int]) -> None:
         gc.collect(0)
-        script, ledger = self._script, self._tracker.ledger
-        self._replay.rewind()
+        ledger = self._tracker.ledger
         self._loop.restart()
-        self._simulator.start_round(script.runaway_operators)
         self._start, self._end = ledger.tick, None
         self._tracker.is_active = not self._training
         self._tracker.witness.start_round()
-        try:
-            with self._simulator, contextlib.nullcontext() if script.keeps_graphs else torch.no_grad():
-                script.program.run_copy(world.values, literals)
-        except _Steady:
-            self.outcome.was_cut = not self._training
-        except (Exception, SystemExit) as error:
-            if not (self._training and isinstance(error, SystemExit) and not error.code):
-                self.outcome.failure = self._describe(error)
+        run_pass = functools.partial(self._run_pass, world, literals)
+        with self._catching_failure():
+            self._rig.run_step(run_pass) if self._rig else run_pass()
         self._tracker.inventory.claim_state()
         if not self._rounds:
             self._keep_first_round(world)
         if self.outcome.failure is None:
             self._rounds.append(_Round(self._start, self._end or ledger.tick, self._tracker.rows.take_layers()))
+
+    def _run_pass(self, world: World, literals: list[int]) -> None:
+        __tracebackhide__ = True
+        script = self._script
+        self._replay.rewind()
+        self._simulator.start_round(script.runaway_operators)
+        with self._simulator, contextlib.nullcontext() if script.keeps_graphs else torch.no_grad():
+            script.program.run_copy(world.values, literals)
+
+    @contextlib.contextmanager
+    def _catching_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except _Steady:
+            self.outcome.was_cut = not self._training
+        except (Exception, SystemExit) as error:
+            if not (self._training and isinstance(error, SystemExit) and not error.code):
+                self.outcome.failure = self._describe(error)
 
     def _keep_first_round(self, world: World) -> None:
         outcome, program = self.outcome, self._script.program
@@ -248,7 +275,9 @@ class _Run:
             for source in outcome.sources
             if source.address[0] is not Kind.EARLIER or ("tensor", source.address[1]) in used
         )
+        outcome.module_paths = tracker.inventory.module_paths
         elsewhere = self._backend.close()
+        host_bytes = tracker.ledger.peak_of(elsewhere, self._origin) if self._script.levers.offload else None
         notes = [*self._remarks.notes, *self._replay.notes]
         if self._training and not outcome.failure:
             notes.append(self._training.describe(os.path.basename(self._script.program.file)))
@@ -266,14 +295,20 @@ class _Run:
         self._simulator.mark_scores()
         rounds = [build(*each) for each in self._rounds]
         needs_whole = len(rounds) > 1 or (rounds and isinstance(self._backend, GpuBackend))
-        whole, span = build(*self._rounds[-1]._replace(start=0)) if needs_whole else (None, None)
+        whole, span = build(*self._rounds[-1]._replace(start=self._origin)) if needs_whole else (None, None)
         notes += describe_rounds(whole) if whole else []
         outcome.traces = [
-            replace(trace, notes=tuple(notes), warnings=warnings, whole=whole if len(rounds) > 1 else None)
+            replace(
+                trace,
+                notes=tuple(notes),
+                warnings=warnings,
+                host_bytes=host_bytes,
+                whole=whole if len(rounds) > 1 else None,
+            )
             for trace, _ in rounds
         ]
         if isinstance(self._backend, GpuBackend) and whole and span:
-            outcome.requests = self._backend.requests(whole, span)
+            outcome.requests = self._backend.requests(whole, span, self._origin)
             outcome.positions = [np.searchsorted(span.entries, each.entries) for _, each in rounds]
         return outcome
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from memviz.devices.catalogue import Gpu
 from memviz.isolation.capsule import Capsule
+from memviz.levers.blocks import ModuleTree
+from memviz.levers.choices import NO_LEVERS, Levers
 from memviz.predict.cuda.naming import CudaUse
 from memviz.predict.loops import Loops
 from memviz.predict.scratch import Scratch
@@ -30,3 +32,6 @@ class Script:
     """False to run it all under `no_grad`."""
     first_steps: int | None = None
     """If the program is a whole training script, how many of its optimizer steps to follow."""
+    levers: Levers = NO_LEVERS
+    tree: ModuleTree | None = None
+    """The step's modules. With it, the levers are pulled and the work is counted."""

@@ -13,9 +13,10 @@ from memviz.capture.tensors import storages_of
 from memviz.capture.tracker import Tracker
 from memviz.capture.user_code import is_own_file
 from memviz.errors import MemvizError, TooLargeError
-from memviz.predict import shapes
+from memviz.predict import collectives, shapes
 from memviz.predict.backend import Backend
 from memviz.predict.evaluator import Evaluator
+from memviz.predict.meter import Meter
 from memviz.predict.operators import Arguments, Operator, flatten
 from memviz.predict.remarks import Remarks
 from memviz.record.evidence import Mark
@@ -38,10 +39,15 @@ class Simulator(internals.SimulationMode):
         """`finds_holders` is for when no real run has shown which models and tensors the step uses."""
         super().__init__()
         self.operators = 0
+        self.meter: Meter | None = None
         self._limit = MOST_OPERATORS
         self._runaway_at: int | None = None
         self._tracker, self._ledger = tracker, tracker.ledger
-        self._backend, self._memory, self._evaluator = backend, backend.memory, Evaluator(backend.memory, remarks)
+        self._backend, self._memory, self._evaluator = (
+            backend,
+            backend.memory,
+            Evaluator(backend.memory, remarks, tracker.ledger),
+        )
         self._on_source, self._finds_holders = on_source, finds_holders
         self._first_node = internals.next_sequence_number()
         self._overwrite: tuple[int, int] | None = None
@@ -55,6 +61,8 @@ class Simulator(internals.SimulationMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # A wrapper such as `DTensor` comes back with its parts.
         operator = _operators.get(id(op)) or _operators.setdefault(id(op), Operator(op))
         kwargs = kwargs or {}
         if self._finds_holders and args and self._tracker.inventory.has_unused_holders:
@@ -81,13 +89,17 @@ class Simulator(internals.SimulationMode):
             kwargs = kwargs | {"pin_memory": False}
         call = shapes.invocation(operator, args, kwargs)
         rules, counts_results = self._backend.begin(call, device, is_pinned)
-        if operator.is_lift:
+        if operator.is_collective:
+            results = collectives.answer(call)
+        elif operator.is_lift:
             results = self._lift(args[0], frame)
         elif operator.is_factory and self._tracker.is_in_plain_code:
             results = self._as_source(self._evaluator.run(call, rules, counted=False), frame, counted=True)
         else:
             results = self._evaluator.run(call, rules, counted=counts_results)
         self._backend.end(call, results)
+        if self.meter:
+            self.meter.count(call, results)
         if operator.name in _TELLING:
             self._mark(operator, results)
         if operator.sums_in_place:

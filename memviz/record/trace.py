@@ -95,6 +95,10 @@ class Trace:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     gpu: GpuUse | None = None
+    changes: str = ""
+    """The levers that a prediction pulls, in words."""
+    host_bytes: int | None = None
+    """The most tensor memory on the host, for a step that offloads to it."""
     evidence: Evidence | None = None
     whole: "Trace | None" = None
     """Every round of a prediction, of which this is one."""

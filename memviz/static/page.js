@@ -258,8 +258,14 @@ function isWithin(path, ancestor) {
   return path === ancestor || path.startsWith(`${ancestor}.`);
 }
 
+// src/view.ts
+var AXES = ["batch", "seq"];
+var PHASES = ["forward", "backward", "optimizer"];
+var LAYER_LEVERS = ["checkpoint", "freeze"];
+
 // src/layers.ts
 var MORE_LISTED = 100;
+var LEVER_WORDS = { checkpoint: ["Checkpoint", "checkpointed"], freeze: ["Freeze", "frozen"] };
 function figuresAt(view, position, { measure }) {
   const isExact = position.state === "exact";
   const isMoved = !isExact || view.rows.some((row) => sum(row.highest) !== row.recorded.highest);
@@ -286,7 +292,7 @@ function drawLayers(view, figures, host) {
   const leftOut = `The ${view.rowsLeftOut.toLocaleString("en")} smallest layers are counted, but were not saved as rows.`;
   return [
     tree,
-    ...selected ? [drawSelection(view, selected.row, figures)] : [],
+    ...selected ? [drawSelection(view, selected.row, figures, host.levers)] : [],
     ...view.rowsLeftOut ? [element("div", "reading", leftOut)] : []
   ];
 }
@@ -302,6 +308,8 @@ function drawRow(view, line, figures, scale, host) {
   const arrow = element("span", "arrow", isOpen === null ? "" : isOpen ? "\u25BE" : "\u25B8");
   const label = state.search.trim() ? row.path : row.name;
   const name = element("span", "name", arrow, label, element("span", "muted", remarks.filter(Boolean).join(" \xB7 ")));
+  const pulled = LAYER_LEVERS.filter((lever) => host.levers?.marks[lever].includes(row.path));
+  name.lastElementChild?.before(...pulled.map((lever) => element("span", "tag", LEVER_WORDS[lever][1])));
   name.style.paddingLeft = `${depth}em`;
   const item = element(
     "div",
@@ -344,11 +352,19 @@ function treeKeys(line, listed, host) {
     Enter: () => host.select(line.row, true)
   };
 }
-function drawSelection(view, row, figures) {
+function drawSelection(view, row, figures, levers) {
   const source = view.sources[row.source];
   const keys = breakdown(figures.bytes(row), view.categories, figures.isExact ? "" : "\u2248 ");
   const heading = element("div", "keys", element("strong", "title", row.path), ...keys);
+  if (levers?.marks.modules.includes(row.path)) heading.append(leverButtons(row, levers));
   return element("div", "selection", heading, ...source ? [drawSource(source)] : []);
+}
+function leverButtons({ path }, { marks, toggle }) {
+  const buttons = LAYER_LEVERS.map((lever) => {
+    const made = button("toggle", `lever:${lever}`, () => toggle(lever, path), LEVER_WORDS[lever][0]);
+    return Object.assign(made, { ariaPressed: String(marks[lever].includes(path)) });
+  });
+  return element("span", "toggles", ...buttons);
 }
 function restButton({ parent, depth, count }, { state, redraw }) {
   const more = () => {
@@ -402,10 +418,6 @@ function drawSegments(view, map) {
   }
   return element("div", "segments", ...parts);
 }
-
-// src/view.ts
-var AXES = ["batch", "seq"];
-var PHASES = ["forward", "backward", "optimizer"];
 
 // src/timeline.ts
 var STRIDES_ACROSS = 50;
@@ -515,6 +527,7 @@ var Detail = class {
     opened: /* @__PURE__ */ new Map(),
     listed: /* @__PURE__ */ new Map()
   };
+  levers;
   #tabs = element("div", "tabs");
   #options = element("div", "options");
   #body = element("div", "body");
@@ -662,6 +675,8 @@ function drawSummary(view, position, budget) {
   const answer = basis === "measured" && ranOut(view) ? element("span", "over", "ran out of memory") : verdict;
   const status = element("div", "status", element("span", "basis", basis), ` ${context}`);
   if (answer) status.append(" \xB7 ", answer);
+  if (gpu?.host && isExact) status.append(` \xB7 ${formatSize(gpu.host)} on the host`);
+  if (view.changes) status.append(` \xB7 with ${view.changes}`);
   if (position.state === "preview") status.append(element("span", "waiting", " \xB7 waiting for the kernel"));
   status.dataset.basis = basis;
   const isMoved = !isExact || peak !== view.recordedPeak;

@@ -266,8 +266,14 @@ function isWithin(path, ancestor) {
   return path === ancestor || path.startsWith(`${ancestor}.`);
 }
 
+// src/view.ts
+var AXES = ["batch", "seq"];
+var PHASES = ["forward", "backward", "optimizer"];
+var LAYER_LEVERS = ["checkpoint", "freeze"];
+
 // src/layers.ts
 var MORE_LISTED = 100;
+var LEVER_WORDS = { checkpoint: ["Checkpoint", "checkpointed"], freeze: ["Freeze", "frozen"] };
 function figuresAt(view, position, { measure }) {
   const isExact = position.state === "exact";
   const isMoved = !isExact || view.rows.some((row) => sum(row.highest) !== row.recorded.highest);
@@ -294,7 +300,7 @@ function drawLayers(view, figures, host) {
   const leftOut = `The ${view.rowsLeftOut.toLocaleString("en")} smallest layers are counted, but were not saved as rows.`;
   return [
     tree,
-    ...selected ? [drawSelection(view, selected.row, figures)] : [],
+    ...selected ? [drawSelection(view, selected.row, figures, host.levers)] : [],
     ...view.rowsLeftOut ? [element("div", "reading", leftOut)] : []
   ];
 }
@@ -310,6 +316,8 @@ function drawRow(view, line, figures, scale, host) {
   const arrow = element("span", "arrow", isOpen === null ? "" : isOpen ? "\u25BE" : "\u25B8");
   const label = state.search.trim() ? row.path : row.name;
   const name = element("span", "name", arrow, label, element("span", "muted", remarks.filter(Boolean).join(" \xB7 ")));
+  const pulled = LAYER_LEVERS.filter((lever) => host.levers?.marks[lever].includes(row.path));
+  name.lastElementChild?.before(...pulled.map((lever) => element("span", "tag", LEVER_WORDS[lever][1])));
   name.style.paddingLeft = `${depth}em`;
   const item = element(
     "div",
@@ -352,11 +360,19 @@ function treeKeys(line, listed, host) {
     Enter: () => host.select(line.row, true)
   };
 }
-function drawSelection(view, row, figures) {
+function drawSelection(view, row, figures, levers) {
   const source = view.sources[row.source];
   const keys = breakdown(figures.bytes(row), view.categories, figures.isExact ? "" : "\u2248 ");
   const heading = element("div", "keys", element("strong", "title", row.path), ...keys);
+  if (levers?.marks.modules.includes(row.path)) heading.append(leverButtons(row, levers));
   return element("div", "selection", heading, ...source ? [drawSource(source)] : []);
+}
+function leverButtons({ path }, { marks, toggle }) {
+  const buttons = LAYER_LEVERS.map((lever) => {
+    const made = button("toggle", `lever:${lever}`, () => toggle(lever, path), LEVER_WORDS[lever][0]);
+    return Object.assign(made, { ariaPressed: String(marks[lever].includes(path)) });
+  });
+  return element("span", "toggles", ...buttons);
 }
 function restButton({ parent, depth, count }, { state, redraw }) {
   const more = () => {
@@ -410,10 +426,6 @@ function drawSegments(view, map) {
   }
   return element("div", "segments", ...parts);
 }
-
-// src/view.ts
-var AXES = ["batch", "seq"];
-var PHASES = ["forward", "backward", "optimizer"];
 
 // src/timeline.ts
 var STRIDES_ACROSS = 50;
@@ -523,6 +535,7 @@ var Detail = class {
     opened: /* @__PURE__ */ new Map(),
     listed: /* @__PURE__ */ new Map()
   };
+  levers;
   #tabs = element("div", "tabs");
   #options = element("div", "options");
   #body = element("div", "body");
@@ -622,6 +635,8 @@ function drawSummary(view, position, budget) {
   const answer = basis === "measured" && ranOut(view) ? element("span", "over", "ran out of memory") : verdict;
   const status = element("div", "status", element("span", "basis", basis), ` ${context}`);
   if (answer) status.append(" \xB7 ", answer);
+  if (gpu?.host && isExact) status.append(` \xB7 ${formatSize(gpu.host)} on the host`);
+  if (view.changes) status.append(` \xB7 with ${view.changes}`);
   if (position.state === "preview") status.append(element("span", "waiting", " \xB7 waiting for the kernel"));
   status.dataset.basis = basis;
   const isMoved = !isExact || peak !== view.recordedPeak;
@@ -701,15 +716,20 @@ function render({ model, el }) {
   function move(batch, seq) {
     model.send({ event: "move", batch, seq });
   }
+  function toggle(lever, path) {
+    model.send({ event: lever, path });
+  }
   function draw() {
     const [view, message, map] = [model.get("view"), model.get("message"), model.get("fit")];
     const position = locate(view, AXES.map((axis) => model.get(axis)), message);
     root.dataset.state = position.state;
+    const marks = model.get("marks");
+    if (detail && marks) detail.levers = { marks, toggle };
     if ("rows" in view) detail?.show(view, position, map ? { map, move, extend } : void 0);
     else if (model.get("part") === "remarks") root.replaceChildren(...drawRemarks(view, message.text));
     else root.replaceChildren(...drawSummary(view, position, model.get("budget")));
   }
-  const events = ["view", "batch", "seq", "budget", "message", "fit"].map((name) => `change:${name}`);
+  const events = ["view", "batch", "seq", "budget", "message", "fit", "marks"].map((name) => `change:${name}`);
   for (const event of events) model.on(event, draw);
   draw();
   if (detail) requestAnimationFrame(() => nameSliders(el));

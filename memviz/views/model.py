@@ -85,6 +85,7 @@ def _common(subject: Subject) -> dict[str, Any]:
     return {
         "measured": subject.trace.measured,
         "device": subject.trace.device,
+        "changes": subject.trace.changes,
         "sizes": [axis.size for axis in subject.axes.values()],
         "categories": [{"name": name, "colour": colour} for name, colour in zip(CATEGORY_NAMES, COLOURS, strict=True)],
     }
@@ -99,6 +100,7 @@ def _gpu(subject: Subject) -> dict[str, Any] | None:
         "total": gpu.total_bytes,
         "capacity": gpu.capacity,
         "fits": gpu.fits,
+        "host": subject.trace.host_bytes,
         "cached": {"name": "cached", "colour": CACHED_COLOUR, "size": max(cached, 0)},
         "others": [{"name": name, "colour": OTHER_COLOUR, "size": size} for name, size in subject.others.items()],
     }

@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterator
 _QUIET_SECONDS = 2.0
 
 
-def trial_text(size: int, fits: bool) -> str:
-    return f"{size:,} {'fits' if fits else 'does not fit'}"
+def trial_text(tried: int | str, fits: bool) -> str:
+    return f"{format(tried, ',' if isinstance(tried, int) else '')} {'fits' if fits else 'does not fit'}"
 
 
 @contextlib.contextmanager
-def search_progress(noun: str) -> Iterator[Callable[[int, bool], None]]:
+def search_progress(noun: str) -> Iterator[Callable[[int | str, bool], None]]:
     """A quick search prints nothing, and a long one rubs its line out at the end."""
     start, width = time.monotonic(), 0
 
-    def report(size: int, fits: bool) -> None:
+    def report(tried: int | str, fits: bool) -> None:
         nonlocal width
         if time.monotonic() - start >= _QUIET_SECONDS:
-            line = f"Searching for the largest {noun}: {trial_text(size, fits)}"
+            line = f"Searching for {noun}: {trial_text(tried, fits)}"
             width = max(width, len(line))
             print(f"\r{line:{width}}", end="", file=sys.stderr, flush=True)
 

@@ -28,6 +28,7 @@ class Subject:
     trace: Trace
     axes: dict[str, AxisInfo]
     findings: list[Finding]
+    code: str = ""
 
     @cached_property
     def tree(self) -> Tree:
@@ -47,7 +48,7 @@ class Subject:
     def basis(self) -> str:
         kind = "measured on" if self.trace.measured else "predicted for"
         sizes = [f"{name} {axis.size}" for name, axis in self.axes.items() if axis.size is not None]
-        return ", ".join([f"{kind} {self.trace.device}", *sizes])
+        return ", ".join([f"{kind} {self.trace.device}", *sizes, *filter(None, [self.trace.changes])])
 
     @property
     def headline(self) -> str:

@@ -28,6 +28,7 @@ def text_report(subject: Subject) -> str:
             if axis.moves and trace.measured
         ),
         *(f"Note: {text}" for text in notes_of(trace)),
+        *(["", "To do this for real:", *subject.code.splitlines()] if subject.code else []),
     ]
     return "\n".join(map(printable, lines))
 
@@ -38,7 +39,11 @@ def _gpu_lines(subject: Subject) -> list[str]:
         return []
     sizes = {"reserved by the allocator": gpu.reserved_bytes, **subject.others}
     total = "" if gpu.total_bytes is None else f", of {format_size(gpu.total_bytes)}"
-    return [f"On the GPU{total}: " + ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())]
+    host = subject.trace.host_bytes
+    return [
+        f"On the GPU{total}: " + ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items()),
+        *([] if host is None else [f"On the host: {format_size(host)}"]),
+    ]
 
 
 def _table(subject: Subject) -> list[str]:

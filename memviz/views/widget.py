@@ -1,6 +1,7 @@
 """The widget: ipywidgets controls among charts that the browser draws."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -10,12 +11,15 @@ import ipywidgets
 import traitlets
 
 from memviz.errors import MemvizError, SizeRejectedError
+from memviz.levers.blocks import ModuleTree
+from memviz.levers.choices import Levers
 from memviz.record.units import parse_size
 from memviz.views import still
 from memviz.views.answers import Answerer, measure_growths, movable_sizes
 from memviz.views.controls import DeviceControl, SizeControl
 from memviz.views.fit_map import FitMap
 from memviz.views.kernel_turns import kernel_turn
+from memviz.views.lever_controls import LeverControl
 from memviz.views.model import detail_view, summary_view
 from memviz.views.progress import trial_text
 
@@ -36,12 +40,25 @@ class _Chart(anywidget.AnyWidget):
     budget = traitlets.Int().tag(sync=True)
     message: Any = traitlets.Dict().tag(sync=True)
     fit: Any = traitlets.Dict(None, allow_none=True).tag(sync=True)
+    marks: Any = traitlets.Dict(None, allow_none=True).tag(sync=True)
 
 
 class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
     """`profile` is the one on show, or `None` while the sliders are at a size that has no answer."""
 
-    def __init__(self, origin: P, budget: int, devices: Sequence[str], *, is_expandable: bool) -> None:
+    def __init__(
+        self,
+        origin: P,
+        budget: int,
+        devices: Sequence[str],
+        levers: Levers,
+        tree: ModuleTree | None,
+        *,
+        is_expandable: bool,
+    ) -> None:
+        """Without a `tree` there are no what-ifs."""
+        self._levers = self._own_levers = levers
+        self.lever_control = None if tree is None else LeverControl(levers, tree)
         self.profile: P | None = origin
         self.budget = budget
         self._origin, self._recorded = origin, origin._subject()
@@ -59,7 +76,8 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         self._device = DeviceControl(
             self._recorded.trace.device, devices, budget, is_expandable=is_expandable, is_off=not devices
         )
-        super().__init__([self._summary, self._device, *self._controls.values(), self._remarks, self._detail])
+        controls = [self._device, *self._controls.values(), *filter(None, [self.lever_control])]
+        super().__init__([self._summary, *controls, self._remarks, self._detail])
         self.add_class("memviz")
         self._connect()
         self._show(origin)
@@ -89,6 +107,11 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
             condition.observe(self._answering(self._follow_device), "value")
         for chart in (self._summary, self._detail):
             chart.on_msg(lambda _, request, buffers: self._answering(self._serve, request)(None))
+        if levers := self.lever_control:
+            for name, field in levers.fields.items():
+                field.observe(self._answering(self._pull, functools.partial(levers.edited, name)), "value")
+            levers.reset.on_click(self._answering(self._pull, Levers))
+            levers.plan.on_click(self._answering(self._find_ways, levers))
         for name in self._start:
             control = self._controls[name]
             control.slider.observe(self._answering(self._follow_slider, name), "value")
@@ -104,6 +127,8 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
             case {"event": "extend fit map"} if self._fit_map:
                 self._fit_map.advance()
                 self._detail.fit = self._fit_map.view()
+            case {"event": "checkpoint" | "freeze" as lever, "path": str(path)} if self.lever_control:
+                self._pull(functools.partial(self.lever_control.toggled, lever, path))
             case {"event": "move", "batch": int(batch), "seq": int(seq)}:
                 with self._adjusting():
                     self._controls["batch"].move_to(batch)
@@ -113,7 +138,7 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
 
     def _restart_fit_map(self) -> None:
         if len(self._start) == len(self._controls):
-            base = self._origin.what_if(**self._device.changes)
+            base = self._ask()
             self._fit_map = FitMap(base, self._start["seq"], None if self._has_capacity else self.budget)
             self._detail.fit = self._fit_map.view()
 
@@ -139,15 +164,58 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
     def _sizes(self) -> dict[str, int]:
         return {name: self._controls[name].slider.value for name in self._start}
 
+    def _ask(self, **sizes: int) -> P:
+        return self._origin._ask(self._levers, **(self._start | self._least_batch() | sizes), **self._device.changes)
+
+    def _least_batch(self) -> dict[str, int]:
+        """The recorded batch may be too small to split."""
+        return {"batch": self._levers.accumulate} if self._levers.accumulate > self._start.get("batch", 1) else {}
+
     def _predict(self) -> P:
-        sizes, changes = self._sizes(), self._device.changes
-        return self._origin if sizes == self._start and not changes else self._origin.what_if(**sizes, **changes)
+        is_as_profiled = self._sizes() == self._start and not self._device.changes and self._levers == self._own_levers
+        return self._origin if is_as_profiled else self._ask(**self._sizes())
+
+    def _pull(self, choose: Callable[[], Levers], is_expandable: bool = False) -> None:
+        """A change that is refused leaves the figures as they were."""
+        assert self.lever_control is not None
+        before = self._levers
+        try:
+            self._levers = choose()
+            with self._adjusting():
+                self._device.expandable.value |= is_expandable
+            self._predict()
+        except MemvizError:
+            self._levers = before
+            with self._adjusting():
+                self.lever_control.show(before, self.profile._subject().code if self.profile else "")
+            raise
+        self._follow_conditions(searches=False)
+
+    def _find_ways(self, control: LeverControl) -> None:
+        def report(tried: int | str, fits: bool) -> None:
+            control.caption.value = f"searching… {trial_text(tried, fits)}"
+
+        def take(levers: Levers, is_expandable: bool) -> Callable[[Any], None]:
+            return self._answering(self._pull, lambda: levers, is_expandable)
+
+        control.caption.value = "searching…"
+        control.withdraw()
+        try:
+            control.offer(self._predict()._plan(None if self._has_capacity else self.budget, report), take)
+        finally:
+            control.caption.value = ""
+
+    def _withdraw_ways(self) -> None:
+        """They were found for other sizes, or another device."""
+        if self.lever_control:
+            self.lever_control.withdraw()
 
     def _follow_slider(self, name: str) -> None:
         for other, control in self._controls.items():
             if other != name:
                 control.mark_fit(None)
         self.profile = None
+        self._withdraw_ways()
         try:
             self._show(self._predict())
         except SizeRejectedError as error:
@@ -158,7 +226,7 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         """Move a slider to the nearest size that the model takes, and end it there if that is the model's limit."""
         control, sizes = self._controls[name], self._sizes()
         rejected = sizes[name]
-        accepted = self._origin.what_if(**(sizes | {name: self._start[name]}), **self._device.changes)
+        accepted = self._ask(**{other: size for other, size in sizes.items() if other != name})
         size, is_limit = accepted._nearest_accepted(name, rejected)
         with self._adjusting():
             control.slider.value = size
@@ -167,13 +235,17 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         self._show(self._predict())
 
     def _follow_device(self) -> None:
+        self._withdraw_ways()
+        self._follow_conditions(searches=True)
+
+    def _follow_conditions(self, *, searches: bool) -> None:
         for control in self._controls.values():
             control.mark_fit(None)
         self.profile = self._fit_map = self._detail.fit = None
-        self._growth = measure_growths(self._origin.what_if(device=self._device.changes.get("device")), self._start)
+        self._growth = measure_growths(self._ask(), self._start | self._least_batch())
         self._show(self._predict())
         self._restart_fit_map()
-        if self._has_capacity:
+        if searches and self._has_capacity:
             self._find_all_largest()
 
     def _search_once_seen(self) -> None:
@@ -185,6 +257,7 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         self.budget = self._summary.budget = parse_size(self._device.budget.value)
         self._device.budget_caption.value = ""
         self._say("")
+        self._withdraw_ways()
         self._restart_fit_map()
         for control in self._controls.values():
             control.mark_fit(None)
@@ -220,6 +293,10 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         self._device.offer(has_capacity=self._has_capacity)
         self._summary.view = self._remarks.view = summary_view(subject, steady, self._recorded.trace, self._growth)
         self._detail.view = detail_view(subject, self._recorded, self._growth)
+        if self.lever_control:
+            with self._adjusting():
+                self.lever_control.show(self._levers, subject.code)
+            self._detail.marks = self.lever_control.marks()
         self._say("")
 
     def _say(self, text: str) -> None:

@@ -26,6 +26,7 @@ from memviz.predict.cuda.choices import CHOICES, Choice
 from memviz.predict.cuda.inference import common_home, named_home
 from memviz.predict.cuda.ledger_kernel import LedgerKernel
 from memviz.predict.cuda.module_api import simulated_cuda
+from memviz.predict.cuda.naming import IMPLIED_GPU, NAMED_GPU
 from memviz.predict.cuda.older import place_older
 from memviz.predict.cuda.placement import SplitMemory
 from memviz.predict.cuda.rules import CUDA_RULES, rnn
@@ -77,6 +78,18 @@ class GpuBackend(Backend):
         # Of the call in progress.
         self._is_on_gpu, self._stream = False, 0
         self._kernel_rule: KernelRule | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return NAMED_GPU if self._is_gpu_code else IMPLIED_GPU
+
+    def place(self, model: nn.Module) -> None:
+        for tensor in (*model.parameters(), *model.buffers()):
+            self.memory.put_on_gpu(tensor)
+
+    def resize_storage(self, storage: torch.UntypedStorage, size: int) -> None:
+        self._streams.enter()
+        super().resize_storage(storage, size)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -153,14 +166,15 @@ class GpuBackend(Backend):
             self._remarks.warn(_NOTHING_ON_GPU)
         return self.memory.host_entries()
 
-    def requests(self, trace: Trace, span: Span) -> Requests:
+    def requests(self, trace: Trace, span: Span, origin: int) -> Requests:
+        """`origin` is the tick at which the span starts."""
         ranks = {entry: rank for rank, entry in enumerate(self._arrivals)}
         return Requests(
             trace,
-            stream=self._streams.at(span.allocations.born),
+            stream=self._streams.at(np.where(born := span.allocations.born, born + origin, 0)),
             is_optional=np.isin(span.entries, self._kernel.optional_entries),
             arrival=np.array([ranks.get(entry, len(ranks)) for entry in span.entries.tolist()], np.int64),
-            cache_emptied_at=tuple(self._cache_emptied_at),
+            cache_emptied_at=tuple(tick - origin for tick in self._cache_emptied_at),
         )
 
     def _choose(self, choice: Choice, op: OpOverload, keys: Any, *args: Any, **kwargs: Any) -> Any:

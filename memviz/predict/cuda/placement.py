@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
+from memviz.capture import distributed
 from memviz.capture.ledger import Ledger
 from memviz.capture.tensors import storages_of
 from memviz.predict.ghosts import Memory
@@ -64,7 +65,7 @@ class SplitMemory(Memory):
     def home_of(self, tensor: torch.Tensor) -> Home:
         if torch.nn.parameter.is_lazy(tensor):  # It has no memory yet, and is made wherever its inputs are.
             return GPU
-        if tensor.layout is torch.strided and not tensor.is_nested:
+        if tensor.layout is torch.strided and not (tensor.is_nested or distributed.is_shard(tensor)):
             address = tensor.untyped_storage().data_ptr()
         else:
             address = next((storage.data_ptr() for storage in storages_of(tensor)), 0)

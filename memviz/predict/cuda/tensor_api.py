@@ -101,7 +101,8 @@ class TensorApi:
         assert self._memory is not None
         caller = sys._getframe(3)
         line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
-        return self._memory.home_of(tensor) is GPU and _SPELLS_CPU.search(line) is not None
+        is_meant = _SPELLS_CPU.search(line) or caller.f_globals.get("__name__", "").startswith("torch.distributed.")
+        return self._memory.home_of(tensor) is GPU and bool(is_meant)
 
     def _cuda(self, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
         return self._to(tensor, NAMED_GPU if device is None else device, **options)

@@ -1,0 +1,29 @@
+"""DDP and FSDP2 against real jobs of two processes over gloo: `python -m benchmarks.parallel`."""
+
+import memviz
+from tests.by_hand import ARCHITECTURES, build_step
+from tests.ranks import run_cases
+
+# With a small batch, weights and buckets make the peak.
+VARIANTS = ({}, {"batch": 2}, {"checkpoint": True, "accumulate": 2}, {"precision": "bf16-mixed", "batch": 2})
+
+
+def main() -> None:
+    print("| Architecture | | Worst prediction | Worst measurement |\n|---|---|---|---|")
+    for name, architecture in ARCHITECTURES.items():
+        profile = memviz.profile(build_step(architecture), batch=architecture.batch)
+        for parallel in ("ddp", "fsdp"):
+            peaks = run_cases([(name, parallel, changes) for changes in VARIANTS])
+            predicted, measured = {}, []
+            for changes, (truth, peak) in zip(VARIANTS, peaks, strict=True):
+                predicted[str(changes)] = profile.what_if(gpus=2, parallel=parallel, **changes).peak_bytes / truth - 1
+                measured.append(peak / truth - 1)
+            worst = max(predicted, key=lambda label: abs(predicted[label]))
+            print(
+                f"| {name} | {parallel} | {predicted[worst]:+z.2%} with {worst} | {max(measured, key=abs):+z.2%} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""What a simulation found when it pulled the levers. Code and plans are written from it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Work(NamedTuple):
+    """Of one step."""
+
+    flops: int = 0
+    bytes_moved: int = 0
+    """Read and written by its operators, with copies to the host and to other GPUs."""
+
+
+class OptimizerFacts(NamedTuple):
+    """Of an optimizer as the user made it."""
+
+    name: str
+    constructor: str
+    options: str
+    """The keyword arguments that differ from the constructor's defaults, as source text."""
+    is_adamw: bool
+    """Whether AdamW with the same settings computes the same."""
+    models: tuple[str, ...]
+
+
+@dataclass
+class Applied:
+    models: list[str] = field(default_factory=list)
+    """The roots of the models in use."""
+    spread: list[str] = field(default_factory=list)
+    """The modules that were given to DDP, or were the roots for FSDP."""
+    optimizers: list[OptimizerFacts] = field(default_factory=list)
+    caches: list[str] = field(default_factory=list)
+    """The modules whose key-value cache had to be switched off."""
+    has_batch_statistics: bool = False
+    has_float32_weights: bool = False
+    splits_tensors: bool = False
+    """Whether the batch is older than the step, so that micro-batches are slices of it."""
+    work: Work = field(default_factory=Work)
+
+    @property
+    def can_gather_in_16_bits(self) -> bool:
+        """FSDP's mixed precision casts batch norm's weights but not its statistics, which its kernel refuses."""
+        return not self.has_batch_statistics
