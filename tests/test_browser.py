@@ -139,3 +139,21 @@ def test_a_gpu_shows_its_capacity_marks_and_segments(page):
     expect(page.locator(".memviz-request").first).to_be_visible()
     page.locator(".memviz-device select").select_option("cpu")
     expect(page.locator(".memviz-row").first).to_be_visible()
+
+
+def test_a_click_freezes_a_layer_and_a_plan_sets_the_levers(page):
+    move_to(page, 60, 60)
+    row(page, "net.out").click()
+    page.get_by_role("button", name="Freeze").click()
+    expect(page.locator(".memviz-recipe")).to_contain_text("net.out.requires_grad_(False)")
+    lab.assert_shows(
+        page.locator(".memviz-peak"),
+        int(lab.evaluate(page, "p.what_if(batch=60, seq=60, freeze='net.out').peak_bytes")),
+    )
+    page.get_by_role("button", name="Reset").click()
+    lab.type_into(page, ".memviz-budget-box input", "20 MiB")
+    expect(page.locator(".memviz-over")).to_contain_text("over budget")
+    page.get_by_role("button", name="Find ways to fit").click()
+    page.locator(".memviz-ways button").first.click()
+    expect(page.locator(".memviz-status")).to_contain_text("spare · with 2 micro-batches")
+    expect(page.locator(".memviz-recipe")).to_contain_text("def forward_and_backward")

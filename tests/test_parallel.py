@@ -1,0 +1,66 @@
+"""DDP and FSDP2. `python -m benchmarks.parallel` has more architectures."""
+
+import json
+import shutil
+
+import pytest
+
+import memviz
+from memviz.cli.main import main
+from tests.ranks import run_cases, torchrun
+from tests.test_levers import recorded
+
+WEIGHTS = 4 * (17 * 256 + 8 * 257 * 256 + 257 * 10)
+UNEVEN_JOB = """
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+torch.distributed.init_process_group("gloo")
+model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(4)))
+for module in (*model, model):
+    fully_shard(module)
+optimizer = torch.optim.Adam(model.parameters())
+while True:
+    model(torch.ones(1024 * (1 + torch.distributed.get_rank()), 512)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler, for the allocation counter")
+def test_predictions_and_measurements_match_real_jobs():
+    cases = [("Llama", "ddp", {"batch": 2}), ("Llama", "fsdp", {"batch": 2})]
+    for (name, parallel, changes), (truth, measured) in zip(cases, run_cases(cases), strict=True):
+        predicted = recorded(name).what_if(gpus=2, parallel=parallel, **changes).peak_bytes
+        assert (predicted, measured) == pytest.approx((truth, truth), rel=0.05)
+
+
+def test_ddp_adds_buckets_the_size_of_the_gradients():
+    alone = recorded("MLP").what_if(batch=2)
+    assert alone.what_if(gpus=8).peak_bytes - alone.peak_bytes == pytest.approx(WEIGHTS, rel=0.01)
+
+
+@pytest.mark.parametrize("device", ["cpu", "H100"])
+def test_fsdp_divides_the_optimizers_state(device):
+    layers = recorded("MLP").what_if(gpus=2, parallel="fsdp", device=device).layers
+    assert layers["optimizer"].sum() == pytest.approx(2 * WEIGHTS / 2, rel=0.01)
+
+
+def test_a_job_gives_a_profile_for_each_rank_and_compares_them(tmp_path, capsys):
+    (tmp_path / "train.py").write_text(UNEVEN_JOB)
+    job = torchrun("-m", "memviz", "run", "-o", "step.memviz", "--json", "train.py", cwd=tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert json.loads(job.stdout)["highest_rank"] == 1
+    files = [str(tmp_path / f"step.rank{rank}.memviz") for rank in (0, 1)]
+    first, second = map(memviz.load, files)
+    # Adam's two moments for half of each weight, which is a DTensor.
+    assert first.layers.loc["model.0", "optimizer"] == pytest.approx(2 * 4 * 512 * 512 / 2, abs=8)
+    table = memviz.compare_ranks([first, second])
+    assert table["above_lowest"].tolist() == [0, second.peak_bytes - first.peak_bytes]
+    assert main(["show", *files]) == 0
+    assert "Rank 1, the highest" in capsys.readouterr().out
+
+
+def test_comparing_one_profile_outside_a_job_is_refused():
+    with pytest.raises(memviz.MemvizError, match="no process group"):
+        memviz.compare_ranks(recorded("MLP"))
