@@ -146,10 +146,8 @@ def test_a_click_freezes_a_layer_and_a_plan_sets_the_levers(page):
     row(page, "net.out").click()
     page.get_by_role("button", name="Freeze").click()
     expect(page.locator(".memviz-recipe")).to_contain_text("net.out.requires_grad_(False)")
-    lab.assert_shows(
-        page.locator(".memviz-peak"),
-        int(lab.evaluate(page, "p.what_if(batch=60, seq=60, freeze='net.out').peak_bytes")),
-    )
+    frozen = lab.evaluate(page, "p.what_if(batch=60, seq=60, freeze='net.out').peak_bytes")
+    lab.assert_shows(page.locator(".memviz-peak"), int(frozen))
     page.get_by_role("button", name="Reset").click()
     lab.type_into(page, ".memviz-budget-box input", "20 MiB")
     expect(page.locator(".memviz-over")).to_contain_text("over budget")
