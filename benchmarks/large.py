@@ -1,7 +1,6 @@
 """Times what-ifs and searches on models larger than this machine: `python -m benchmarks.large`."""
 
 import contextlib
-import itertools
 import resource
 import time
 from collections.abc import Callable, Iterator
@@ -9,11 +8,8 @@ from unittest import mock
 
 import torch
 import transformers
-from torch._subclasses import FakeTensorMode
-from torch.distributed._tools.mem_tracker import MemTracker
 
 import memviz
-from benchmarks.speed import median_seconds
 from memviz.predict import runner
 from memviz.record.units import format_size
 from tests.models import on_tokens
@@ -57,26 +53,6 @@ def report_size(name: str, config: transformers.PretrainedConfig) -> None:
     print(f"{name}: peak {format_size(peak)}, a what-if in {seconds:.1f} s, at most {format_size(resident)} resident")
 
 
-def report_against_memtracker() -> None:
-    profile = profile_on_meta(LLAMA_7B, "A100-80GB")
-    with FakeTensorMode() as mode:
-        model = model_of(LLAMA_7B)
-        optimizer = torch.optim.AdamW(model.parameters())
-    ours, theirs = itertools.count(2), itertools.count(2)
-
-    def tracked_step() -> None:
-        tracker = MemTracker()
-        tracker.track_external(model, optimizer)
-        with mode, tracker:
-            ids = torch.randint(32000, (next(theirs), 512))
-            model(ids, labels=ids).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-    what_if, tracked = median_seconds(lambda: profile.what_if(batch=next(ours)).peak_bytes, tracked_step, repeats=3)
-    print(f"What-if on Llama-2-7B: {what_if:.2f} s against MemTracker's {tracked:.1f} s, {tracked / what_if:.1f} times")
-
-
 def report_searches(name: str, config: transformers.PretrainedConfig, seq: int, devices: tuple[str, ...]) -> None:
     origin = profile_on_meta(config, devices[0], seq)
     for device in devices:
@@ -92,7 +68,6 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     report_size("Llama-2-70B", LLAMA_70B)
     report_size("Mixtral-8x7B", MIXTRAL)
-    report_against_memtracker()
     report_searches("Llama-2-7B", LLAMA_7B, 512, ("A100-80GB", "H200", "B200", "T4"))
     for length in (16, 128, 1024):
         report_searches("GPT-2", GPT2, length, ("T4", "RTX 3060", "RTX 4090", "A100", "H100"))

@@ -13,8 +13,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import memviz
+from benchmarks.large import LLAMA_7B, model_of, profile_on_meta
 from benchmarks.workloads import Step, gpt2_small
-from tests.models import training
+from tests.models import on_tokens, training
 
 REPEATS = 7
 
@@ -30,20 +31,26 @@ def median_seconds(*actions: Callable[[], object], repeats: int = REPEATS) -> li
     return [statistics.median(own[1:]) for own in times]
 
 
-def unrolled_lstm(earlier_text: torch.Tensor | None = None) -> Step:
-    model = nn.ModuleList([nn.Embedding(100, 256), nn.LSTMCell(256, 256), nn.LSTMCell(256, 256), nn.Linear(256, 100)])
-    embed, lower, upper, head = model
+class CharacterLSTM(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Embedding(100, 256), nn.Linear(256, 100)
+        self.lower, self.upper = nn.LSTMCell(256, 256), nn.LSTMCell(256, 256)
 
-    def loss(batch: int, seq: int) -> torch.Tensor:
-        text = torch.randint(100, (seq, batch)) if earlier_text is None else earlier_text
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
         below, above, scores = None, None, []
         for letters in text:
-            below = lower(embed(letters), below)
-            above = upper(below[0], above)
-            scores.append(head(above[0]))
+            below = self.lower(self.embed(letters), below)
+            above = self.upper(below[0], above)
+            scores.append(self.head(above[0]))
         return nn.functional.cross_entropy(torch.cat(scores), text.flatten())
 
-    return training(model, loss)
+
+def unrolled_lstm(earlier_text: torch.Tensor | None = None) -> Step:
+    model = CharacterLSTM()
+    return training(
+        model, lambda batch, seq: model(torch.randint(100, (seq, batch)) if earlier_text is None else earlier_text)
+    )
 
 
 def report_measuring(name: str, step: Step, batch: int, seq: int) -> None:
@@ -53,33 +60,37 @@ def report_measuring(name: str, step: Step, batch: int, seq: int) -> None:
     print(f"Measuring {name} at {batch} × {seq}: {measured:.2f} s against {plain:.2f} s, {measured / plain:.2f} times")
 
 
-def report_what_if() -> None:
-    profile = memviz.profile(gpt2_small(), batch=2, seq=128)
-    profile.what_if()
-    mode = FakeTensorMode()
-    with mode:
-        model = GPT2LMHeadModel(GPT2Config()).train()
-        optimizer = torch.optim.Adam(model.parameters())
+def report_what_if(name: str, build: Callable[[], Step], profile: memviz.Profile, repeats: int = REPEATS) -> None:
+    with FakeTensorMode() as mode:
+        step = build()
     # A new size each time, so that neither tool has seen the shapes.
-    ours, theirs = itertools.count(3), itertools.count(3)
+    ours, theirs = itertools.count(profile.batch + 1), itertools.count(profile.batch + 1)
 
     def tracked_step() -> None:
-        tracker = MemTracker()
-        tracker.track_external(model, optimizer)
-        with mode, tracker:
-            ids = torch.randint(50257, (next(theirs), 128))
-            model(ids, labels=ids).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        with mode, MemTracker():
+            step(next(theirs), profile.seq)
 
-    what_if, tracked = median_seconds(lambda: profile.what_if(batch=next(ours)).peak_bytes, tracked_step)
-    print(
-        f"What-if on GPT-2 small: {what_if:.3f} s against MemTracker's {tracked:.2f} s, {tracked / what_if:.1f} times"
-    )
+    def what_if() -> int:
+        return profile.what_if(batch=next(ours)).peak_bytes
+
+    seconds, tracked = median_seconds(what_if, tracked_step, repeats=repeats)
+    print(f"What-if on {name}: {seconds:.3f} s against MemTracker's {tracked:.1f} s, {tracked / seconds:.0f} times")
+
+
+def report_what_ifs() -> None:
+    def gpt2() -> Step:
+        return on_tokens(GPT2LMHeadModel(GPT2Config()).train(), 50257)
+
+    def llama() -> Step:
+        return on_tokens(model_of(LLAMA_7B), 32000, torch.optim.AdamW)
+
+    report_what_if("GPT-2 small", gpt2, memviz.profile(gpt2(), batch=2, seq=128))
+    report_what_if("Llama-2-7B", llama, profile_on_meta(LLAMA_7B, "A100-80GB"), repeats=5)
+    report_what_if("the unrolled LSTM", unrolled_lstm, memviz.profile(unrolled_lstm(), batch=32, seq=200))
 
 
 if __name__ == "__main__":
-    report_what_if()
+    report_what_ifs()
     report_measuring("GPT-2 small", gpt2_small(), 2, 128)
     report_measuring("an unrolled LSTM", unrolled_lstm(), 32, 200)
     report_measuring("the same on an earlier tensor", unrolled_lstm(torch.randint(100, (200, 32))), 32, 200)

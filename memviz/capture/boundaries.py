@@ -1,5 +1,6 @@
 """Objects that are not the step's own state: data sources and the outside world."""
 
+import functools
 import io
 import logging
 import queue
@@ -36,6 +37,7 @@ def module_name(value: Any) -> str:
     return name if isinstance(name, str) else ""
 
 
+@functools.lru_cache(maxsize=1024)
 def is_outlet_module(name: str) -> bool:
     return name.partition(".")[0] in OUTLET_PACKAGES or name.startswith(_OUTLET_MODULES)
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType
@@ -44,6 +45,7 @@ try:
     _get_mode = _C._get_dispatch_mode
     _set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
     true_device: Callable[[torch.Tensor], torch.device] = _C.TensorBase.device.__get__
+    _is_cpu, _is_cuda = _C.TensorBase.is_cpu.__get__, _C.TensorBase.is_cuda.__get__
     below_autograd = _C._AutoDispatchBelowAutograd
 
     # Two dispatch keys of absent back ends. They come before autograd, in this order, and each thread has its own.
@@ -79,6 +81,8 @@ OperandMetadata = _TensorMetadata
 without_dispatch_modes = _disable_current_modes
 
 _CPU = torch.device("cpu")
+_MODULE_FURNITURE = frozenset({dict, OrderedDict, bool, int, set, type(None)})
+"""Most of what a module holds. Asking whether a value is a tensor is slow."""
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -200,12 +204,16 @@ def global_hook_tables() -> Iterator[tuple[dict[str, Any], str]]:
                 yield namespace, name
 
 
+def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def own_tensors(module: torch.nn.Module) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Return a module's own parameters, and its buffers together with its other tensor attributes."""
     others = (*module._buffers.values(), *vars(module).values())
     return (
         [parameter for parameter in module._parameters.values() if parameter is not None],
-        [value for value in others if isinstance(value, torch.Tensor)],
+        [value for value in others if type(value) not in _MODULE_FURNITURE and isinstance(value, torch.Tensor)],
     )
 
 
@@ -265,6 +273,10 @@ def creates_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def is_in_function_transform() -> bool:
     return _C._functorch.maybe_current_level() is not None
+
+
+def is_on_cpu_or_cuda(tensor: torch.Tensor) -> bool:
+    return bool(_is_cpu(tensor) or _is_cuda(tensor))
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -139,6 +139,10 @@ class Inventory:
     def module_paths(self) -> frozenset[str]:
         return frozenset(self._rows.all[row].path for row in self._holder_of_row)
 
+    @property
+    def optimizer_rows(self) -> list[int]:
+        return [row for _, row, _ in self._optimizers.values()]
+
     def optimizers(self) -> dict[str, Optimizer]:
         return {self._rows.all[row].path: each for ref, row, _ in self._optimizers.values() if (each := ref())}
 

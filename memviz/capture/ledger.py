@@ -30,6 +30,16 @@ class Span(NamedTuple):
     """The ledger's number for each allocation, in rising order."""
 
 
+class Excerpt(NamedTuple):
+    """Some ticks of a ledger, in which nothing older was freed."""
+
+    places: list[Place]
+    size: list[int]
+    born: list[int]
+    died: dict[int, int]
+    """By entry, counted from the first of these."""
+
+
 class Ledger:
     """Allocations by address, with the place each was made and the role it turned out to have."""
 
@@ -164,8 +174,9 @@ class Ledger:
         self.place = Place(Phase.BACKWARD, self._node_layer, place.site) if is_a_nodes else place
 
     def enter_node(self, layer: int) -> None:
-        self._node_layer = layer
-        self.move(self._caller)
+        if layer != self._node_layer:
+            self._node_layer = layer
+            self.move(self._caller)
 
     def start_backward(self, layer: int) -> None:
         self._node_layer = layer
@@ -181,6 +192,38 @@ class Ledger:
         while tick and self._places[tick].phase == Phase.FORWARD:
             self._places[tick] = self._places[tick]._replace(phase=Phase.OPTIMIZER)
             tick -= 1
+
+    @property
+    def sizes(self) -> Column:
+        return np.array(self._size, np.int64)
+
+    def births(self) -> tuple[Column, Column]:
+        """Return the tick at which each entry was made, and its place as a row."""
+        born = np.array(self._born, np.int64)
+        return born, _columns(self._places).T[born]
+
+    def claimed_for(self, layer: int | None) -> list[int]:
+        return [entry for entry, (_, owner) in self._roles.items() if owner == layer is not None]
+
+    def course(self) -> tuple[object, ...]:
+        """Return all that has happened, apart from sizes, for comparison."""
+        return self._born[:], self._died.copy(), self._places[:], self.marks.copy()
+
+    def excerpt(self, tick: int, entry: int) -> Excerpt | None:
+        """Return what has happened since there were so many ticks and entries, if it can stand alone."""
+        died = {each - entry: self._died[each] for each in range(entry, len(self._size)) if each in self._died}
+        excerpt = Excerpt(self._places[tick + 1 :], self._size[entry:], self._born[entry:], died)
+        return excerpt if len(excerpt.places) == len(excerpt.size) + len(died) else None
+
+    def repeat(self, excerpt: Excerpt) -> None:
+        """Enter what another ledger had from this tick on. No storage stands behind the entries."""
+        first = len(self._size)
+        self._died.update((first + entry, tick) for entry, tick in excerpt.died.items())
+        self._places += excerpt.places
+        self._size += excerpt.size
+        self._born += excerpt.born
+        self.addresses += [0] * len(excerpt.size)
+        self.tick += len(excerpt.places)
 
     def span(self, used: Collection[Hashable], start: int, end: int, elsewhere: Sequence[int]) -> Span:
         """Return the ticks from `start` to `end`, without entries on other devices or of holders not `used`."""

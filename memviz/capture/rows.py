@@ -32,6 +32,7 @@ class Rows:
     def __init__(self, step_file: str) -> None:
         self.all: list[Row] = []
         self.sites: list[Site] = []
+        self.workspaces: int | None = None
         self._step_file = step_file
         self._paths: set[str] = set()
         self._known: dict[object, int] = {}
@@ -55,7 +56,8 @@ class Rows:
         return self._known[key]
 
     def for_workspaces(self) -> int:
-        return self.find_or_add("cuBLAS workspace", "kept for the life of the process")
+        self.workspaces = self.find_or_add("cuBLAS workspace", "kept for the life of the process")
+        return self.workspaces
 
     def for_line(self, frame: FrameType) -> tuple[int, int]:
         """Return the row and the site of the line that a frame of the user's code is running."""

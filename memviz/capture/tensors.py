@@ -9,6 +9,7 @@ import torch
 from memviz.capture import internals
 
 _DEEPEST_CONTAINER = 4
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
@@ -16,7 +17,7 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
         return
-    if depth == _DEEPEST_CONTAINER:
+    if depth == _DEEPEST_CONTAINER or value is None:
         return
     if isinstance(value, (list, tuple)):
         items: Any = value
@@ -36,11 +37,12 @@ def shape_of(tensor: torch.Tensor | None) -> tuple[int, ...] | None:
 
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     """Return the storages that hold a tensor's data: none if it is lazy, empty, opaque or on another back end."""
-    if torch.nn.parameter.is_lazy(tensor) or internals.true_device(tensor).type not in ("cpu", "cuda"):
+    is_plain = type(tensor) in _PLAIN
+    if (not is_plain and torch.nn.parameter.is_lazy(tensor)) or not internals.is_on_cpu_or_cuda(tensor):
         return []
-    if hasattr(tensor, "__tensor_flatten__"):
+    if not is_plain and hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    elif tensor.layout == torch.strided:
+    elif tensor.layout is torch.strided:
         try:
             storage = tensor.untyped_storage()
             return [storage] if storage.data_ptr() else []

@@ -44,6 +44,7 @@ def is_user_file(file: str) -> bool:
     return not path.startswith(_LIBRARY_FOLDERS) and _PACKAGE_FOLDER_NAMES.isdisjoint(path.split(os.sep))
 
 
+@functools.lru_cache(maxsize=4096)
 def is_own_file(file: str) -> bool:
     return file.startswith(_OWN_FOLDER)
 

@@ -1,6 +1,7 @@
 """Gathering the evidence for findings while a step runs, and once it is over."""
 
 import bisect
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from memviz.capture.reach import Holdings
 from memviz.record.evidence import NO_HOLDER, Evidence, Holder, IdleCheckpoint, Mark
 
 _PASSES_IN_A_GROWING_GRAPH = 3
+_FIRST_NODE = operator.attrgetter("first_node")
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Witness:
             self._ledger.mark(address, Mark.RETURNED)
 
     def see_node(self, number: int) -> None:
-        position = bisect.bisect_right(self.forwards, number, key=lambda forward: forward.first_node) - 1
+        position = bisect.bisect_right(self.forwards, number, key=_FIRST_NODE) - 1
         if position >= 0 and number < self.forwards[position].end_node:
             self.forwards[position].is_used = True
 

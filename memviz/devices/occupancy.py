@@ -58,7 +58,11 @@ class Requests:
         return cls(trace, zeros, zeros.astype(bool), zeros)
 
     def resized(self, sizes: Column) -> "Requests":
-        twin = replace(self, trace=replace(self.trace, allocations=replace(self.trace.allocations, size=sizes)))
+        return self.following(replace(self.trace, allocations=replace(self.trace.allocations, size=sizes)))
+
+    def following(self, trace: Trace) -> "Requests":
+        """Take a trace that allocates and frees in the same order."""
+        twin = replace(self, trace=trace)
         vars(twin)["events"] = self.events
         return twin
 

@@ -89,8 +89,10 @@ class Libraries:
         if boundaries.is_outlet_module(name) and is_user_namespace(globals or {"__spec__": True}):
             return STUB
         # A lazy package imports more when a name is asked of it.
-        is_loaded = name in sys.modules and all(each in vars(sys.modules[name]) for each in fromlist or ())
-        with contextlib.nullcontext() if is_loaded or self._is_own(name) else self._importing():
+        is_loaded = name in sys.modules and (not fromlist or vars(sys.modules[name]).keys() >= set(fromlist))
+        if is_loaded or self._is_own(name):
+            return self._import(*arguments)
+        with self._importing():
             return self._import(*arguments)
 
     def _import_by_name(self, name: str, package: str | None = None) -> Any:

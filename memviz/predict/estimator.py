@@ -103,9 +103,9 @@ class Estimator:
         assert requests is not None
         return requests
 
-    def applied(self, question: Question) -> Applied:
-        """Return what the levers did, and the step's work."""
-        run = self._run_for(question)._replace(counts_work=True)
+    def applied(self, question: Question, *, counts_work: bool = False) -> Applied:
+        """Return what the levers did."""
+        run = self._run_for(question)._replace(counts_work=counts_work)
         applied = self._outcome(run).applied
         assert applied is not None
         return replace(applied, splits_tensors=bool(self._setting(run).slices))
@@ -122,7 +122,7 @@ class Estimator:
                 )
             sizes["batch"] = levers.micro_batch(batch)
         moved = tuple((name, size) for name, size in sorted(sizes.items()) if size != self.axis(name).size)
-        return _Run(moved, gpu, levers, counts_work=bool(levers))
+        return _Run(moved, gpu, levers)
 
     def _setting(self, run: _Run) -> Setting:
         batch_knobs = self.axis("batch").knobs if run.levers.accumulate > 1 else ()
@@ -133,13 +133,16 @@ class Estimator:
 
     def _script_for(self, run: _Run) -> Script:
         script = self._baseline.script
-        if not run.counts_work:
+        if not (run.levers or run.counts_work):
             return script
-        return replace(script, levers=run.levers, tree=self.tree, optimizers=self._baseline.outcome.optimizers)
+        optimizers = self._baseline.outcome.optimizers
+        return replace(script, levers=run.levers, tree=self.tree, optimizers=optimizers, counts_work=run.counts_work)
 
     def _outcome(self, run: _Run) -> Outcome:
         if run == _Run((), self.home.gpu):
             return self._baseline.outcome
+        if counted := self._outcomes.get(run._replace(counts_work=True)):
+            return counted
         return _remembered(self._outcomes, run, lambda: self._simulate(run))
 
     def raise_own_error(self) -> None:

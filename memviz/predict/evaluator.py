@@ -31,8 +31,8 @@ class Evaluator:
         self._memory, self._remarks, self._ledger = memory, remarks, ledger
 
     def run(self, call: shapes.Invocation, rules: Mapping[str, Rule], *, counted: bool = True) -> Any:
-        operator, args, kwargs, operands, key = call
-        if any(operand.layout is not torch.strided or operand.is_nested for operand in operands):
+        operator, args, kwargs, operands = call.operator, call.args, call.kwargs, call.operands
+        if not call.is_dense:
             return self._run_on_zeros(call)
         is_known = self._check_operands(operands) or not operator.reads_values
         if is_known and operator.runs_on_cpu and self._is_worth_computing(call):
@@ -46,7 +46,7 @@ class Evaluator:
             if results is not NotImplemented:
                 return self._build(results, operands, counted)
         try:
-            prediction = shapes.predict(operator, key, args, kwargs)
+            prediction = shapes.predict(call)
         except RuntimeError as error:
             # A meta kernel can be stricter than the CPU's, so where that is affordable the CPU's decides.
             is_affordable = not operator.written and _storage_bytes(operands) <= _MOST_BYTES_ON_ZEROS // 16
@@ -58,6 +58,8 @@ class Evaluator:
             operands[position].set_(self._memory.ghost(layout).untyped_storage(), 0, layout.shape, layout.stride)
         if operator.written:
             self._forget_targets(operator, args, kwargs)
+        elif type(prediction.results) is Layout:  # By far the commonest case.
+            return self._memory.ghost(prediction.results, counted=counted)
         return self._build(prediction.results, operands, counted)
 
     def refuse_foreign(self, tensor: torch.Tensor) -> None:
@@ -78,12 +80,12 @@ class Evaluator:
         return is_known
 
     def _is_worth_computing(self, call: shapes.Invocation) -> bool:
-        operator, args, kwargs, operands, key = call
+        operator = call.operator
         # Indexing by integers is tagged so too, and can make a whole batch.
         if operator.is_value_dependent and not operator.written and operator.name != "aten::index":
             return True
         try:
-            prediction = shapes.predict(operator, key, args, kwargs)
+            prediction = shapes.predict(call)
         except RuntimeError:  # The meta kernel needs values, and they are all here.
             return not operator.written
         return (
@@ -91,8 +93,8 @@ class Evaluator:
             # A step count steers an optimizer. Its moments do not, and a shard's may be small enough to compute.
             and (self._ledger.place.phase != Phase.OPTIMIZER or prediction.most_floats + prediction.most_integers <= 1)
             and not prediction.resized
-            and values.is_worth_computing(operator, prediction, operands)
-            and not any(map(self._memory.is_foreign, operator.targets(args, kwargs)))
+            and values.is_worth_computing(operator, prediction, call.operands)
+            and not any(map(self._memory.is_foreign, operator.targets(call.args, call.kwargs)))
         )
 
     def _compute(self, operator: Operator, args: Arguments, kwargs: Keywords, counted: bool) -> Any:
@@ -107,7 +109,7 @@ class Evaluator:
 
     def _run_on_zeros(self, call: shapes.Invocation) -> Any:
         """Run the real kernel, for which ghosts read as zeros, to learn the shapes of its results."""
-        operator, args, kwargs, operands, _ = call
+        operator, args, kwargs, operands = call.operator, call.args, call.kwargs, call.operands
         if operator.written:
             self._forget_targets(operator, args, kwargs)
             targets = list(operator.targets(args, kwargs))

@@ -6,6 +6,7 @@ native code that reads a ghost directly, as `tolist` does, finds zeros instead o
 """
 
 import ctypes
+import functools
 import math
 import mmap
 import sys
@@ -22,6 +23,7 @@ from memviz.errors import MemvizError, TooLargeError
 from memviz.record.units import format_size
 
 LARGEST_TENSOR = 2**39
+_CPU = torch.device("cpu")
 _ALIGNMENT = 64
 _GHOSTS_PER_MAPPING = 2**20
 _SMALLEST_MAPPING = 2**30
@@ -51,7 +53,7 @@ class Layout(NamedTuple):
         return cls(tuple(shape), tuple(stride), dtype, elements * dtype.itemsize)
 
 
-class _Watch(weakref.ref[torch.UntypedStorage]):
+class Watch(weakref.ref[torch.UntypedStorage]):
     __slots__ = ("address",)
     address: int
 
@@ -70,15 +72,16 @@ class Memory:
         """By address, the elements and the side of each ghost that was a stack of square matrices."""
         self._ledger = ledger
         self._emptied: set[int] = set()
-        self._watches: dict[int, _Watch] = {}
+        self._watches: dict[int, Watch] = {}
         self._mapping: mmap.mmap | None = None
         self._capacity = self._next_address = self._last_address = 0
 
     def ghost(self, layout: Layout, *, counted: bool = True) -> torch.Tensor:
-        if not layout.storage_bytes:
-            return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="cpu")
-        storage = self.ghost_storage(layout.storage_bytes, counted=counted)
-        if len(shape := layout.shape) > 2 and shape[-1] == shape[-2]:
+        shape, stride, dtype, size = layout
+        if not size:
+            return torch.empty_strided(shape, stride, dtype=dtype, device=_CPU)
+        storage = self.ghost_storage(size, counted=counted)
+        if len(shape) > 2 and shape[-1] == shape[-2]:
             self.squares[storage.data_ptr()] = (math.prod(shape), shape[-1])
         return tensor_on(storage, layout)
 
@@ -88,7 +91,7 @@ class Memory:
         # Ghosts overlap, but each starts at its own address, by which it is known.
         address = self._next_address = self._next_address + _ALIGNMENT
         storage = internals.storage_at(address, size)
-        vars(storage)["mapping"] = self._mapping
+        storage.mapping = self._mapping  # type: ignore[attr-defined]
         self.unknown.add(address)
         self.owned.add(address)
         self._watch(storage, address)
@@ -167,13 +170,11 @@ class Memory:
         self._ledger.allocate(address, size)
 
     def _watch(self, storage: torch.UntypedStorage, address: int) -> None:
-        watch = self._watches[address] = _Watch(storage, self._release)
+        watch = self._watches[address] = Watch(storage, self._forget)
         watch.address = address
 
-    def _release(self, watch: _Watch) -> None:
-        self._forget(watch.address)
-
-    def _forget(self, address: int) -> None:
+    def _forget(self, watch: Watch) -> None:
+        address = watch.address
         self._watches.pop(address, None)
         self.unknown.discard(address)
         self.owned.discard(address)
@@ -196,7 +197,14 @@ class Memory:
 
 
 def tensor_on(storage: torch.UntypedStorage, layout: Layout, offset: int = 0) -> torch.Tensor:
-    return torch.empty(0, dtype=layout.dtype, device="cpu").set_(storage, offset, layout.shape, layout.stride)
+    tensor: torch.Tensor = _prototype(layout.dtype).new().set_(storage, offset, layout.shape, layout.stride)
+    return tensor
+
+
+@functools.cache
+def _prototype(dtype: torch.dtype) -> torch.Tensor:
+    """Its `new` is much faster than `torch.empty`."""
+    return torch.empty(0, dtype=dtype, device=_CPU)
 
 
 def _reserve(size: int) -> mmap.mmap:

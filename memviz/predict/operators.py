@@ -52,7 +52,8 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.is_costly = name in _COSTLY or "attention" in name
         self.writes_undeclared = name in _UNDECLARED_WRITERS
-        self.ignores_numbers = torch.Tag.pointwise in op.tags or name.startswith(("_foreach_", "_fused_"))
+        self.is_pointwise = torch.Tag.pointwise in op.tags
+        self.ignores_numbers = self.is_pointwise or name.startswith(("_foreach_", "_fused_"))
         """Whether its outputs' shapes stay the same whatever floats it is given."""
         self.is_value_dependent = bool(
             {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.intersection(op.tags)

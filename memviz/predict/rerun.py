@@ -42,6 +42,7 @@ from memviz.predict.loops import Loops, LoopWatch
 from memviz.predict.materials import Materials
 from memviz.predict.meter import Meter
 from memviz.predict.outcome import Failure, Outcome
+from memviz.predict.precedents import Follower, Precedents
 from memviz.predict.pretrained import load_as_shapes
 from memviz.predict.remarks import Remarks
 from memviz.predict.replay import Replay
@@ -57,13 +58,13 @@ class _Steady(BaseException):
     """Ends a loop that has begun to repeat itself. `except Exception` in the user's code lets it through."""
 
 
-def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = False) -> Outcome:
+def rerun(script: Script, setting: Setting, rounds: int, precedents: Precedents | None, *, exactly: bool) -> Outcome:
     """Run the step `rounds` times, or fewer if it is itself a loop and `exactly` is not set."""
     internals.load_meta_kernels()  # That import writes files, so it cannot happen behind the fence.
     if script.levers.parallel:
         distributed.load()
     with _without_collection():
-        run = _Run(script, setting)
+        run = _Run(script, setting, precedents)
         try:
             with fenced(script.capsule.global_state, run.imports):
                 run.execute(rounds, exactly)
@@ -73,7 +74,10 @@ def rerun(script: Script, setting: Setting, rounds: int, *, exactly: bool = Fals
             )
         finally:
             run.memory.close()
-        return run.finish(leftovers)
+        if not (precedents and run.follower and run.follower.is_lost):
+            return run.finish(leftovers)
+    precedents.skips_updates = False
+    return rerun(script, setting, rounds, precedents, exactly=exactly)
 
 
 @contextlib.contextmanager
@@ -95,7 +99,7 @@ class _Round(NamedTuple):
 
 
 class _Run:
-    def __init__(self, script: Script, setting: Setting) -> None:
+    def __init__(self, script: Script, setting: Setting, precedents: Precedents | None) -> None:
         self.outcome = Outcome()
         self._users_error = id(sys.exception())
         """The id of one that is being handled. Its frames are the user's to debug, and not a profile's to keep."""
@@ -122,9 +126,11 @@ class _Run:
         )
         self._rig: Rig | None = None
         if script.tree is not None:
-            meter = self._simulator.meter = Meter()
+            meter = Meter()
+            self._simulator.meter = meter if script.counts_work else None
             self._rig = Rig(script, script.tree, self._tracker, self._backend, meter)
             self.outcome.applied = self._rig.applied
+        self.follower = Follower(precedents, self._tracker, self._remarks) if precedents else None
         self._rounds: list[_Round] = []
         self._origin = self._start = 0
         self._end: int | None = None
@@ -139,23 +145,15 @@ class _Run:
                 self._replay.installed(),
                 torch.compiler.set_stance("force_eager"),
                 self._backend.installed(),
-                self._training.installed() if self._training else contextlib.nullcontext(),
-                self._rig.installed() if self._rig else contextlib.nullcontext(),
+                contextlib.ExitStack() as stack,
             ):
+                for part in (self._training, self._rig, self.follower):
+                    stack.enter_context(part.installed() if part else contextlib.nullcontext())
                 if self._rig:
                     with self._catching_failure(), self._simulator:
                         self._rig.set_up()
                 self._origin = self._tracker.ledger.tick
-                for _ in range(rounds):
-                    if self.outcome.failure or (self._loop.has_looped() and not exactly):
-                        break
-                    self._run_round(world, literals)
-                # A single round that nobody asked for is a probe, which needs no findings.
-                if (rounds > 1 or exactly) and not (self.outcome.failure or self._training):
-                    program = self._script.program
-                    self._tracker.witness.see_holders(
-                        Reach(world.values, program.code, program.namespace, Depth.LATEST).holdings
-                    )
+                self._run_rounds(world, literals, rounds, exactly)
             self._module_rows = self._tracker.inventory.close()
 
     @contextlib.contextmanager
@@ -183,6 +181,22 @@ class _Run:
         self._backend.receive(world.holdings, is_placed_for_real=script.capsule.has_gpu_tensors)
         del world.holdings  # The step must be able to free what it deletes.
         return literals
+
+    def _run_rounds(self, world: World, literals: list[int], rounds: int, exactly: bool) -> None:
+        for _ in range(rounds):
+            if self.outcome.failure or (self._loop.has_looped() and not exactly):
+                break
+            self._run_round(world, literals)
+            if self.follower and len(self._rounds) == 1 and not self.outcome.failure:
+                self._simulator.mark_scores()
+                self.follower.end_first_round(self._rounds[0].layers)
+                if self.follower.match or self.follower.is_lost:
+                    return
+        # A single round that nobody asked for is a probe, which needs no findings.
+        if (rounds > 1 or exactly) and not (self.outcome.failure or self._training):
+            program = self._script.program
+            holdings = Reach(world.values, program.code, program.namespace, Depth.LATEST).holdings
+            self._tracker.witness.see_holders(holdings)
 
     def _run_round(self, world: World, literals: list[int]) -> None:
         gc.collect(0)
@@ -276,6 +290,8 @@ class _Run:
             if source.address[0] is not Kind.EARLIER or ("tensor", source.address[1]) in used
         )
         outcome.module_paths = tracker.inventory.module_paths
+        if self.follower and self.follower.match:
+            return self.follower.resized_match(self._rounds[0].layers, outcome)
         elsewhere = self._backend.close()
         host_bytes = tracker.ledger.peak_of(elsewhere, self._origin) if self._script.levers.offload else None
         notes = [*self._remarks.notes, *self._replay.notes]
@@ -310,6 +326,8 @@ class _Run:
         if isinstance(self._backend, GpuBackend) and whole and span:
             outcome.requests = self._backend.requests(whole, span, self._origin)
             outcome.positions = [np.searchsorted(span.entries, each.entries) for _, each in rounds]
+        if self.follower and span and len(rounds) == 2 and not (outcome.was_cut or host_bytes):
+            self.follower.keep(outcome, [*(each.entries for _, each in rounds), span.entries], self._origin)
         return outcome
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from memviz.devices.catalogue import Gpu, local_gpu
@@ -11,10 +11,12 @@ from memviz.errors import MemvizError
 from memviz.predict.cuda.naming import CudaUse, NamesCuda
 from memviz.predict.knobs import Setting
 from memviz.predict.outcome import Outcome
+from memviz.predict.precedents import Precedents
 from memviz.predict.rerun import rerun
 from memviz.predict.script import Script
 
 _STEADY_ROUNDS = 2
+_MOST_CONDITIONS = 4
 
 _one_at_a_time = threading.Lock()
 
@@ -42,6 +44,7 @@ class Runner:
         self._cuda_use = CudaUse.PLACES if is_on_a_gpu else CudaUse.UNKNOWN
         self._follows_code = False
         self._local: Target | None = None
+        self._precedents: dict[Hashable, Precedents] = {}
 
     @property
     def is_gpu_code(self) -> bool:
@@ -75,7 +78,18 @@ class Runner:
         rounds = rounds or self.exact_rounds or _STEADY_ROUNDS
         try:
             with exclusively():
-                return rerun(script, setting, rounds, exactly=self.exact_rounds is not None)
+                return rerun(
+                    script, setting, rounds, self._precedents_for(script, rounds), exactly=self.exact_rounds is not None
+                )
         except NamesCuda as naming:
             self._cuda_use = naming.use
             return None
+
+    def _precedents_for(self, script: Script, rounds: int) -> Precedents | None:
+        if rounds != _STEADY_ROUNDS or script.counts_work or script.first_steps or not script.keeps_graphs:
+            return None
+        conditions = (script.gpu, script.cuda_use, script.levers, script.loops)
+        self._precedents[conditions] = precedents = self._precedents.pop(conditions, None) or Precedents()
+        if len(self._precedents) > _MOST_CONDITIONS:
+            del self._precedents[next(iter(self._precedents))]
+        return precedents

@@ -34,4 +34,5 @@ class Script:
     """If the program is a whole training script, how many of its optimizer steps to follow."""
     levers: Levers = NO_LEVERS
     tree: ModuleTree | None = None
-    """The step's modules. With it, the levers are pulled and the work is counted."""
+    """The step's modules. With it, the levers are pulled."""
+    counts_work: bool = False

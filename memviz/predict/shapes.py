@@ -4,11 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from memviz.predict.ghosts import Layout
 from memviz.predict.operators import Arguments, Keywords, Operator, flatten
 
 _MOST_REMEMBERED = 20_000
+_PLAIN = frozenset({int, float, bool, list, type(None)})
+_STRIDED = torch.strided
 
 
 class Operand(NamedTuple):
@@ -27,54 +30,81 @@ class Prediction(NamedTuple):
     """The elements in the largest tensor of each kind that the call makes or writes."""
 
 
-class Invocation(NamedTuple):
-    operator: Operator
-    args: Arguments
-    kwargs: Keywords
-    operands: list[torch.Tensor]
-    key: Any
-    """What its prediction is remembered under."""
+class Invocation:
+    """One call of an operator."""
+
+    __slots__ = ("args", "is_dense", "key", "kwargs", "operands", "operator")
+
+    def __init__(self, operator: Operator, args: Arguments, kwargs: Keywords) -> None:
+        self.operator, self.args, self.kwargs = operator, args, kwargs
+        self.operands: list[Tensor] = []
+        self.is_dense = True
+        """Whether no operand is sparse or nested."""
+        self.key: tuple[Any, ...] = (operator, self._signature((*args, *kwargs.values()) if kwargs else args), *kwargs)
+        """What its prediction is remembered under."""
+
+    def _signature(self, values: Any) -> tuple[Any, ...]:
+        """Return what decides the shapes of the results, and collect the operands on the way."""
+        parts: list[Any] = []
+        for value in values:
+            kind = type(value)
+            if kind is Tensor or (kind not in _PLAIN and isinstance(value, Tensor)):
+                self.operands.append(value)
+                if value.layout is _STRIDED and not value.is_nested:
+                    parts.append((value.shape, value.stride(), value.dtype))
+                else:
+                    self.is_dense = False
+            elif kind is float:
+                parts.append(float if self.operator.ignores_numbers else (value, float))
+            elif kind is bool:
+                parts.append((value, bool))  # 1, 1.0 and True are equal, but give different dtypes.
+            elif isinstance(value, (list, tuple)):
+                parts.append(self._signature(value))
+            else:
+                parts.append(kind if kind is torch.Generator else value)
+        return tuple(parts)
 
 
 _remembered: dict[Any, Prediction] = {}
+_pointwise_dtypes: dict[Any, torch.dtype] = {}
 
 
-def invocation(operator: Operator, args: Arguments, kwargs: Keywords) -> Invocation:
-    operands: list[torch.Tensor] = []
-    signature = _signature((*args, *kwargs.values()) if kwargs else args, operator.ignores_numbers, operands)
-    return Invocation(operator, args, kwargs, operands, (operator, signature, *kwargs))
-
-
-def _signature(values: Any, ignores_numbers: bool, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
-    """Return what decides the shapes of a call's results, and collect its tensors on the way."""
-    parts: list[Any] = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-            parts.append((value.shape, value.stride(), value.dtype) if value.layout is torch.strided else None)
-        elif type(value) is float:
-            parts.append(float if ignores_numbers else (value, float))
-        elif type(value) is bool:
-            parts.append((value, bool))  # 1, 1.0 and True are equal, but give different dtypes.
-        elif isinstance(value, (list, tuple)):
-            parts.append(_signature(value, ignores_numbers, tensors))
-        else:
-            parts.append(torch.Generator if isinstance(value, torch.Generator) else value)
-    return tuple(parts)
-
-
-def predict(operator: Operator, key: Any, args: Arguments, kwargs: Keywords) -> Prediction:
-    prediction = _remembered.get(key)
+def predict(call: Invocation) -> Prediction:
+    prediction = _remembered.get(call.key)
     if prediction is None:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        prediction = _remembered[key] = _run_on_meta(operator, args, kwargs)
+            _pointwise_dtypes.clear()
+        prediction = _remembered[call.key] = _predict_afresh(call)
+    return prediction
+
+
+def _predict_afresh(call: Invocation) -> Prediction:
+    """The meta kernels of pointwise operators are slow Python, and for operands of one shape only give a dtype."""
+    operator = call.operator
+    shapes = {each.shape for each in call.operands if each.dim()}
+    if not (operator.is_pointwise and len(shapes) == 1 and not operator.written):
+        return _run_on_meta(operator, call.args, call.kwargs)
+    dense = Layout.dense(shapes.pop(), torch.uint8)
+    if any(each.dim() and each.stride() != dense.stride for each in call.operands):
+        return _run_on_meta(operator, call.args, call.kwargs)
+    values = (*call.args, *call.kwargs.values())
+    family = (operator, *call.kwargs, *(
+        (value.dtype, value.dim() > 0) if isinstance(value, Tensor) else part
+        for value, part in zip(values, call.key[1], strict=True)
+    ))  # fmt: skip
+    if dtype := _pointwise_dtypes.get(family):
+        count = dense.storage_bytes
+        return Prediction(Layout.dense(dense.shape, dtype), (), *((0, count) if holds_floats(dtype) else (count, 0)))
+    prediction = _run_on_meta(operator, call.args, call.kwargs)
+    if type(prediction.results) is Layout and prediction.results[:2] == dense[:2]:
+        _pointwise_dtypes[family] = prediction.results.dtype
     return prediction
 
 
 def layouts(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     """Return the structure of a call's results."""
-    return predict(operator, invocation(operator, args, kwargs).key, args, kwargs).results
+    return predict(Invocation(operator, args, kwargs)).results
 
 
 def _run_on_meta(operator: Operator, args: Arguments, kwargs: Keywords) -> Prediction:
@@ -90,7 +120,7 @@ def _run_on_meta(operator: Operator, args: Arguments, kwargs: Keywords) -> Predi
     def describe(result: Any) -> Any:
         if isinstance(result, (list, tuple)):
             return (list if isinstance(result, list) else tuple)(map(describe, result))
-        if not isinstance(result, torch.Tensor):
+        if not isinstance(result, Tensor):
             return result
         if result.layout is not torch.strided:
             raise NotImplementedError(f"{operator.name} makes a sparse tensor")
@@ -112,7 +142,7 @@ def _run_on_meta(operator: Operator, args: Arguments, kwargs: Keywords) -> Predi
     )
 
 
-def _own_layout(result: torch.Tensor) -> Layout:
+def _own_layout(result: Tensor) -> Layout:
     """Return a result's layout. A meta kernel written in Python can return a view where a real one cannot."""
     layout = Layout.of(result)
     if layout.storage_bytes != math.prod(layout.shape) * layout.dtype.itemsize:
@@ -125,7 +155,7 @@ def holds_floats(dtype: torch.dtype) -> bool:
 
 
 def _to_meta(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
     if isinstance(value, (list, tuple)):
         return [_to_meta(item) for item in value]

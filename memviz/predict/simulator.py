@@ -23,6 +23,7 @@ from memviz.record.evidence import Mark
 
 MOST_OPERATORS = 2_000_000
 _CPU = torch.device("cpu")
+_PLAIN = (torch.Tensor,)
 _MATMULS = ("aten::mm", "aten::bmm")
 _TELLING = frozenset({"aten::cat", "aten::_softmax", "aten::_safe_softmax"})
 
@@ -61,7 +62,7 @@ class Simulator(internals.SimulationMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+        if types and types != _PLAIN and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # A wrapper such as `DTensor` comes back with its parts.
         operator = _operators.get(id(op)) or _operators.setdefault(id(op), Operator(op))
         kwargs = kwargs or {}
@@ -81,13 +82,12 @@ class Simulator(internals.SimulationMode):
         if self.operators > self._limit:
             raise self._too_long()
         frame = sys._getframe(1)
-        self._locate(_caller_of_operator(frame))
-        device, is_pinned = kwargs.get("device"), kwargs.get("pin_memory")
-        if device is not None:
-            kwargs = kwargs | {"device": _CPU}
-        if is_pinned:
-            kwargs = kwargs | {"pin_memory": False}
-        call = shapes.invocation(operator, args, kwargs)
+        self._locate(frame)
+        device = is_pinned = None
+        if kwargs:
+            device, is_pinned = kwargs.get("device"), kwargs.get("pin_memory")
+            kwargs = kwargs | ({"device": _CPU} if device else {}) | ({"pin_memory": False} if is_pinned else {})
+        call = shapes.Invocation(operator, args, kwargs)
         rules, counts_results = self._backend.begin(call, device, is_pinned)
         if operator.is_collective:
             results = collectives.answer(call)
@@ -139,8 +139,9 @@ class Simulator(internals.SimulationMode):
             self._evaluator.node = number
             if number is not None:
                 self._tracker.enter_node(number)
-        # Autograd numbers an operator's node before the operator gets here.
-        self._tracker.locate(frame, self._first_node)
+        if node is None or self._tracker.is_in_module:
+            # Autograd numbers an operator's node before the operator gets here.
+            self._tracker.locate(_caller_of_operator(frame), self._first_node)
         self._first_node = internals.next_sequence_number()
 
     def _lift(self, tensor: torch.Tensor, frame: FrameType) -> Any:
@@ -168,7 +169,8 @@ class Simulator(internals.SimulationMode):
                 return
         elif self._matmul_at != (id(frame), frame.f_lasti):
             return
-        old, new = (self._ledger.entry_at(each.untyped_storage().data_ptr()) for each in (operand, result))
+        old = self._ledger.entry_at(operand.untyped_storage().data_ptr())
+        new = self._ledger.entry_at(result.untyped_storage().data_ptr())
         if old is not None and new is not None:
             self._overwrite = (old, new)
 

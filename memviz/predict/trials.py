@@ -59,7 +59,7 @@ class Trials:
     def _simulate(self, changes: Changes) -> Attempt:
         estimator, question = self._estimator, self._changed(changes)
         operators = estimator.operators_simulated
-        applied = estimator.applied(question)
+        applied = estimator.applied(question, counts_work=True)
         cost = (estimator.operators_simulated - operators) / estimator.operators_in_a_run
         self.effort += cost * (_COST_OF_SHARDS if question.levers.parallel == "fsdp" else 1)
         if question.target.gpu is None:

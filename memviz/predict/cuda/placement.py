@@ -11,9 +11,9 @@ import torch
 from memviz.capture import distributed
 from memviz.capture.ledger import Ledger
 from memviz.capture.tensors import storages_of
-from memviz.predict.ghosts import Memory
+from memviz.predict.ghosts import Memory, Watch
 
-_ONE_NUMBER = 8
+ONE_NUMBER = 8
 """Bytes. PyTorch keeps scalars such as an optimizer's step count on the host."""
 
 
@@ -118,9 +118,7 @@ class SplitMemory(Memory):
             self._entry_homes[entry] = (self.birthplace, self._ledger.size_of(entry))
 
     def host_entries(self) -> list[int]:
-        return [
-            entry for entry, (home, size) in self._entry_homes.items() if home.root().is_host or size <= _ONE_NUMBER
-        ]
+        return [entry for entry, (home, size) in self._entry_homes.items() if home.root().is_host or size <= ONE_NUMBER]
 
     def _follow(self, address: int) -> None:
         if address in self._homes and (entry := self._ledger.entry_at(address)) is not None:
@@ -137,7 +135,7 @@ class SplitMemory(Memory):
         else:
             self._homes[address] = self.birthplace or self.unplaced()
 
-    def _forget(self, address: int) -> None:
-        super()._forget(address)
-        self._bundles.pop(address, None)
-        self._homes.pop(address, None)
+    def _forget(self, watch: Watch) -> None:
+        super()._forget(watch)
+        self._bundles.pop(watch.address, None)
+        self._homes.pop(watch.address, None)
