@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter
 
 from memviz.capture.gpu_watch import beside_a_dry_run
 from memviz.capture.reach import Depth, Holdings, Reach
-from memviz.capture.recorder import Recorder, Recording
+from memviz.capture.recorder import DISPLACED, Recorder, Recording
 from memviz.capture.variables import local_variables
 from memviz.devices.catalogue import find_gpu
 from memviz.devices.target import Target
@@ -122,6 +122,11 @@ def run_step(
     def on_shapes(copy: Capsule, runner: Runner) -> Estimator:
         return Estimator(Script(program, copy, optimizers, is_dry=True), runner, integers, given)
 
+    def in_place_of(unfinished: Recording, copy: Capsule) -> Estimator:
+        target = unfinished.target
+        is_on_a_gpu = target.gpu is not None or copy.has_gpu_tensors
+        return on_shapes(copy, Runner(target, is_recorded=False, holds_gpu_tensors=is_on_a_gpu, exact_rounds=None))
+
     if dry:
         if isinstance(capsule, str):
             raise MemvizError(capsule)
@@ -142,14 +147,16 @@ def run_step(
             # A failure to explain must not hide the user's own error.
             with contextlib.suppress(Exception):
                 so_far = recorder.result(None)
-                is_on_a_gpu = so_far.target.gpu is not None
-                runner = Runner(so_far.target, is_recorded=False, holds_gpu_tensors=is_on_a_gpu, exact_rounds=None)
-                rest = capsule if isinstance(capsule, str) else on_shapes(capsule, runner)
+                rest = capsule if isinstance(capsule, str) else in_place_of(so_far, capsule)
                 on_out_of_memory(error, profile_of_failure(so_far, repr(error), rest))
         raise
     recording = recorder.result(Reach(step.values, program.code, program.namespace, Depth.LATEST).holdings)
     if isinstance(capsule, str):
         return Run(_as_asked(recording, capsule, _numbers(given), asked), value)
+    if DISPLACED in recording.trace.warnings:
+        with contextlib.suppress(MemvizError):
+            warning = f"{DISPLACED} This is a prediction instead."
+            return Run(_predicted(in_place_of(recording, capsule), asked or recording.target, warning), value)
     scratch = Scratch(recording.kernels)
     script = Script(program, capsule, recording.optimizers, recording.used, scratch, recording.ran_compiled_code)
     runner = Runner(recording.target, is_recorded=True, holds_gpu_tensors=capsule.has_gpu_tensors, exact_rounds=None)
@@ -173,9 +180,10 @@ def _as_asked(recording: Recording, estimator: Estimator | str, sizes: dict[str,
     return Profile(trace, estimator, Question(target, sizes))
 
 
-def _predicted(estimator: Estimator, target: Target) -> Profile:
+def _predicted(estimator: Estimator, target: Target, *warnings: str) -> Profile:
     question = Question(target, {})
-    return Profile(estimator.predict(question), estimator, question)
+    trace = estimator.predict(question)
+    return Profile(replace(trace, warnings=(*warnings, *trace.warnings)) if warnings else trace, estimator, question)
 
 
 def _numbers(given: Mapping[str, int | str]) -> dict[str, int]:

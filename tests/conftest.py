@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,10 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Quiets the profiler behind `tr
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every true peak takes full collections, which would otherwise walk all that was imported.
 
 
 @pytest.fixture

@@ -57,6 +57,7 @@ try:
     MODULE_CALL = (torch.nn.Module, torch.nn.Module._call_impl.__name__)
     RUN_BACKWARD = (torch.autograd, vars(torch.autograd)["_engine_run_backward"].__name__)
     LAZY_TENSOR_METHODS = (vars(torch.nn.parameter)["UninitializedTensorMixin"], "_allowed_methods")
+    PROFILER_START = (torch.autograd.profiler.profile, torch.autograd.profiler.profile._prepare_trace.__name__)
     CUDA_INIT = (torch.cuda, torch.cuda._lazy_init.__name__)
 except (ImportError, AttributeError, KeyError) as missing:
     raise MemvizError(
@@ -275,6 +276,13 @@ def is_in_function_transform() -> bool:
     return _C._functorch.maybe_current_level() is not None
 
 
+def outside_function_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor with the dimensions that `vmap` hides."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def is_on_cpu_or_cuda(tensor: torch.Tensor) -> bool:
     return bool(_is_cpu(tensor) or _is_cuda(tensor))
 
@@ -356,7 +364,7 @@ def hide_from_compiler(code: CodeType, *, callees_too: bool) -> None:
 
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     """Return the module that a `torch.compile` wrapper wraps."""
-    return module._modules.get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401  TorchScript's has no `get`.
 
 
 @contextlib.contextmanager

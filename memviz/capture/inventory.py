@@ -35,7 +35,7 @@ class Inventory:
     def __init__(self, ledger: Ledger, rows: Rows, post: Post) -> None:
         self.used: set[Hashable] = set()
         self.warnings: dict[str, None] = {}
-        self.has_meta_parameters = self.has_shards = False
+        self.has_meta_parameters = self.has_shards = self.has_scripted_model = False
         self.buckets = Buckets(ledger, rows, post)
         self._ledger, self._rows, self._post = ledger, rows, post
         self._modules: dict[int, tuple[weakref.ref[nn.Module], int, Hashable]] = {}
@@ -179,7 +179,8 @@ class Inventory:
 
     def _add_model(self, model: nn.Module, name: str | None, parent: int, holder: Hashable) -> None:
         owners: dict[int, int] = {}
-        pending = [(name or type(internals.compiled_original(model) or model).__name__, model, parent)]
+        root = name or type(internals.compiled_original(model) or model).__name__
+        pending = [(root, model, parent)]
         while pending:
             name, module, parent = pending.pop()
             known = self._modules.get(id(module))
@@ -194,8 +195,10 @@ class Inventory:
                 self._note_sharing(owners.setdefault(id(parameter), row), row)
             if isinstance(module, nn.parallel.DistributedDataParallel) and holder[0] == "model":  # type: ignore[index]
                 self.buckets.inherit(module, holder)
-            if any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
-                text = f"{self._rows.all[row].path} holds packed (quantized) weights that memviz cannot see or count."
+            if isinstance(module, torch.jit.ScriptModule):
+                self.has_scripted_model = True
+            elif any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
+                text = f"{root} holds packed (quantized) weights that memviz cannot see or count."
                 self._warning_if_used.append((holder, text))
             pending += reversed([(child_name, child, row) for child_name, child in module.named_children()])
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from memviz.capture import internals
 from memviz.capture.tensors import shape_of, tensors_in
 from memviz.record.trace import Shape
 
@@ -60,7 +61,8 @@ class Progress:
             if isinstance(first, torch.Tensor) and first.dim() == 3 and not first.is_nested:
                 self.sequence_batch = first.shape[0 if module.batch_first else 1]
         if is_outermost and next(module.parameters(), None) is not None:
-            inputs = [tensor for tensor in tensors_in((args, _inputs_first(kwargs))) if shape_of(tensor)]
+            given = map(internals.outside_function_transforms, tensors_in((args, _inputs_first(kwargs))))
+            inputs = list(filter(shape_of, given))
             if inputs:
                 is_integer = not inputs[0].is_floating_point()
                 shapes = tuple(tuple(tensor.shape) for tensor in inputs)

@@ -6,6 +6,7 @@ import queue
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -77,6 +78,7 @@ class Reach:
         """Variables that the user's code names and that hold an integer or a list."""
         self.generators: list[tuple[str, Variable]] = []
         self.loaders: list[str] = []
+        self.has_executor = False
         self.datasets: list[Any] = []
         """What loaders draw from, unless the step also reaches it some other way."""
 
@@ -170,7 +172,10 @@ class Reach:
     def _visit_items(self, label: str, container: Any) -> None:
         cls = type(container)
         if issubclass(cls, dict) and (count := dict.__len__(container)):
-            for key, item in self._within_depth(dict.items(container), count):
+            entries = list(self._within_depth(dict.items(container), count))
+            if any(type(item) is torch.Tensor for _, item in entries):  # A batch, which `**` passes without a word.
+                self._words.update(key for key, item in entries if type(item) is list and isinstance(key, str))
+            for key, item in entries:
                 if isinstance(key, str):
                     self._follow(f"{label}[{key!r}]", Variable(container, key, is_item=True), item)
                 else:
@@ -190,6 +195,7 @@ class Reach:
         cls = type(instance)
         if cls.__module__ == "collections" and not getattr(instance, "__dict__", None):
             return
+        self.has_executor |= issubclass(cls, Executor)
         if boundaries.is_outlet(instance) or issubclass(cls, internals.LoaderIterator):
             return
         if self._depth is not Depth.STATE and str(cls.__module__).startswith("memviz."):
@@ -211,6 +217,7 @@ class Reach:
                 self._follow(f"{label or cls.__name__}.{name}", Variable(instance, name), value)
 
     def _visit_class(self, cls: type) -> None:
+        self.has_executor |= issubclass(cls, Executor)
         if not boundaries.is_user_class(cls):
             return
         self._queue += [(base.__name__, base) for base in cls.__bases__]

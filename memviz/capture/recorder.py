@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -15,6 +16,7 @@ from memviz.analysis.findings.leaks import describe_rounds
 from memviz.capture import internals
 from memviz.capture.events import MARK_PREFIX, EventReader, KernelLog
 from memviz.capture.gpu_watch import WORKSPACES, GpuWatch
+from memviz.capture.patching import patched
 from memviz.capture.progress import ModelCall, Progress
 from memviz.capture.reach import Holdings
 from memviz.capture.tracker import LOSS_FUNCTIONS, Tracker
@@ -31,6 +33,9 @@ _NOTES = (
     "Not counted: datasets, NumPy arrays, Python objects, and what other threads allocate.",
 )
 _COMPILED_NOTE = "Compiled code was measured as compiled, so its memory is not split by layer."
+_SCRIPTED_NOTE = "What a TorchScript model computes is not split among its layers."
+OTHER_THREADS = "Another thread ran layers or an optimizer during the step. What it allocated is not counted."
+DISPLACED = "The step starts PyTorch's profiler, and only one can run, so memviz could not measure past that point."
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,11 @@ class Recording:
     used: frozenset[Hashable]
     calls: tuple[ModelCall, ...]
     optimizers: int
+    """How many took a step in the last round."""
     backward_passes: int
     operators: int
     is_whole: bool
-    """False if a long loop went on unobserved."""
+    """False if the step went on unobserved."""
     saw_meta_model: bool
     ran_compiled_code: bool
     failed_at: tuple[Phase, str | None]
@@ -64,6 +70,7 @@ class Recorder:
         self._warnings: list[str] = []
         self._process = os.getpid()
         self._passes_at_last_forward = 0
+        self._earlier_steps: Counter[int] = Counter()
 
     def start(self, holdings: Holdings, caller: FrameType | None = None, *, counts_every_model: bool = False) -> None:
         """Begin to record. The lines of `caller`, which is already running, are followed too."""
@@ -82,6 +89,9 @@ class Recorder:
             stack.enter_context(internals.named_range("memviz step"))
             stack.enter_context(self._tracker.installed())
             stack.enter_context(self._following_lines(caller))
+            stack.enter_context(
+                patched(*internals.PROFILER_START, self._giving_way(getattr(*internals.PROFILER_START)))
+            )
             self._watching = stack.pop_all()
 
     def follow(self, frame: FrameType) -> None:
@@ -97,6 +107,7 @@ class Recorder:
             self._watching.close()
 
     def start_round(self) -> None:
+        self._earlier_steps = self.progress.steps.copy()
         self._post(self._tracker.witness.start_round)
 
     def result(self, afterwards: Holdings | None) -> Recording:
@@ -109,7 +120,8 @@ class Recorder:
             tracker.witness.expect_backward()
         else:
             tracker.witness.see_holders(afterwards)
-        if afterwards is not None and not self._reader.operators and not tracker.ledger.tick:
+        warnings = [*self._warnings, *[OTHER_THREADS] * tracker.saw_another_thread, *tracker.inventory.warnings]
+        if afterwards is not None and not (self._reader.operators or tracker.ledger.tick or warnings):
             raise MemvizError(NO_TENSOR_WORK)
         ledger = tracker.ledger
         elsewhere = self._gpus.settle(ledger, tracker.rows.for_workspaces())
@@ -117,14 +129,14 @@ class Recorder:
         trace = tracker.rows.build_trace(tracker.rows.take_layers(), span, module_rows, measured=True)
         trace = replace(trace, evidence=tracker.witness.evidence(span, 0, ledger.tick))
         gpu = self._gpus.read(trace, np.array(ledger.addresses, np.int64)[span.entries])
-        warnings = [*self._warnings, *tracker.inventory.warnings]
         warnings += [
             f"The step also allocated memory on {device}, which is not counted: only the CPU and CUDA are measured."
             for device in sorted(self._reader.other_devices)
         ]
         if tracker.ran_function_transform and self._records_operands:
             warnings.append("Recording keeps tensors made under torch.func alive, so the peak may be too high.")
-        notes = (*_NOTES, *describe_rounds(trace), *([_COMPILED_NOTE] if tracker.ran_compiled_code else []))
+        notes = (*_NOTES, *describe_rounds(trace), *[_COMPILED_NOTE] * tracker.ran_compiled_code)
+        notes += (_SCRIPTED_NOTE,) * tracker.inventory.has_scripted_model
         if gpu is not None:
             trace = replace(trace, device=gpu.target.name, gpu=gpu.use)
             notes, warnings = (*gpu.notes, *notes), [*warnings, *gpu.warnings]
@@ -134,7 +146,7 @@ class Recorder:
             kernels=kernels,
             used=frozenset(tracker.inventory.used),
             calls=tuple(self.progress.calls),
-            optimizers=len(self.progress.steps),
+            optimizers=len(self.progress.steps - self._earlier_steps),
             backward_passes=self.progress.backward_passes,
             operators=self._reader.operators,
             is_whole=not self._warnings,
@@ -156,6 +168,14 @@ class Recorder:
             internals.mark(f"{MARK_PREFIX}{len(self._posted)}")
         elif not self._posted:
             function(*arguments)
+
+    def _giving_way(self, start_profiler: Callable[..., None]) -> Callable[..., None]:
+        def stop_then_start(profiler: Any) -> None:
+            self._warnings.append(DISPLACED)
+            self.stop()
+            start_profiler(profiler)
+
+        return stop_then_start
 
     def _cut_long_loop(self) -> None:
         is_between_steps = self.progress.backward_passes > self._passes_at_last_forward or not torch.is_grad_enabled()

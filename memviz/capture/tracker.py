@@ -50,6 +50,7 @@ class Tracker:
         self.place = self.ledger.place
         self.ran_compiled_code = False
         self.ran_function_transform = False
+        self.saw_another_thread = False
         self.is_active = False
         self.failed_row = NO_LAYER
         """The innermost module that raised, unless another has finished since."""
@@ -142,7 +143,9 @@ class Tracker:
 
     def _is_watching(self) -> bool:
         # On a GPU, backward runs on autograd's own thread while this one waits.
-        return self.is_active and (threading.get_ident() == self._thread or self._backward_depth > 0)
+        is_own_thread = threading.get_ident() == self._thread or self._backward_depth > 0
+        self.saw_another_thread |= not is_own_thread
+        return self.is_active and is_own_thread
 
     def _count_call(self, row: int) -> None:
         if not self._backward_depth:  # Recomputing a checkpoint is not another call.

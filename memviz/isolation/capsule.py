@@ -11,7 +11,7 @@ from memviz.capture.variables import Variable
 from memviz.errors import MemvizError, summarize
 from memviz.isolation.feeds import Feeds
 from memviz.isolation.global_state import GlobalState
-from memviz.isolation.snapshot import Snapshot, Supplier
+from memviz.isolation.snapshot import IS_SCRIPTED, Snapshot, Supplier
 from memviz.isolation.tensor_specs import IS_SPREAD, TensorSpec
 
 
@@ -25,8 +25,8 @@ class World:
 
 
 def cannot_copy(error: Exception) -> str:
-    if str(error) == IS_SPREAD:
-        return IS_SPREAD
+    if str(error) in (IS_SPREAD, IS_SCRIPTED):
+        return str(error)
     return (
         f"The step cannot be run on shapes, because memviz could not copy it ({summarize(error)}). "
         "Keep what cannot be copied out of the step."
@@ -37,6 +37,7 @@ class Capsule:
     def __init__(self, values: dict[str, Any], reach: Reach, namespace: dict[str, Any], *, is_dry: bool) -> None:
         self.feeds = Feeds(is_dry=is_dry)
         self.global_state = GlobalState()
+        self.has_executor = reach.has_executor
         self._roots = [variable for _, variable in reach.roots]
         namespaces = [namespace, *(root.owner for root in self._roots if root.is_item)]
         self._namespaces = list({id(each): each for each in namespaces}.values())

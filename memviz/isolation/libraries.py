@@ -45,8 +45,11 @@ _BACKGROUND_OUTPUT = (
     ("rich.live", "_RefreshThread.start"),
     ("rich.live", "_RefreshThread.join"),
     ("torch.utils.tensorboard.writer", "SummaryWriter._get_file_writer"),
+    *(("torch.profiler.profiler", f"profile.{name}") for name in ("__enter__", "start", "step", "stop")),
+    ("torch.autograd.profiler", "profile.__enter__"),
 )
-"""Trainers reach these, whose threads only draw and log."""
+"""Steps and trainers reach these, which only draw, log and time."""
+_PROFILER_EXIT = ("torch.autograd.profiler", "profile.__exit__")
 _PROGRESS_BARS = (("tqdm.std", "tqdm"), ("tqdm.notebook", "tqdm"))
 
 _HUB_KERNELS = ("transformers.modeling_utils", "kernelize")
@@ -69,6 +72,7 @@ class Libraries:
         self._import, self._import_named = builtins.__import__, importlib.import_module
         self._pending: list[tuple[tuple[str, str], Callable[[Any, str], None]]] = [
             *((each, self._skip_writer) for each in _NATIVE_WRITERS),
+            (_PROFILER_EXIT, lambda owner, name: replace_inside_fence(stack, owner, name, nothing)),
             (_HUB_KERNELS, self._skip_hub_kernels),
             *((each, self._stub) for each in _BACKGROUND_OUTPUT),
             *((each, self._hide_bar) for each in _PROGRESS_BARS),

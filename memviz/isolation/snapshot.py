@@ -42,6 +42,7 @@ _IMMUTABLE = (
 )
 _TORCH_REGISTRIES = ("torch._ops", "torch._library", "torch.library", "torch.utils._config_module")
 _MOST_ARRAY_BYTES = 2**20
+IS_SCRIPTED = "A TorchScript model can be measured, but has no what-ifs. Profile the model that it was made from."
 
 
 @dataclass(eq=False)
@@ -178,6 +179,8 @@ class _Pickler(pickle.Pickler):
         cls = type(instance)
         if issubclass(cls, torch.nn.parallel.DistributedDataParallel):  # Its reducer would be the real one.
             raise MemvizError(IS_SPREAD)
+        if issubclass(cls, torch.jit.ScriptModule):  # Its weights are out of Python's reach.
+            raise MemvizError(IS_SCRIPTED)
         if cls not in self._bases:
             is_shared = _is_never_copied(cls) or boundaries.is_outlet(instance)
             self._bases[cls] = None if is_shared else reducers.native_base(cls)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from memviz.errors import MemvizError, TooLargeError
 from memviz.predict.anchor import TIME_LOOP, Anchor, find_anchor, main_calls
@@ -204,7 +205,9 @@ class AxisFinder:
             return
         before, after = (_largest_by_module(each.traces[0]) for each in (self._baseline, probe))
         limit = _STEEPEST_GROWTH * target / axis.size
-        for path in [path for path in before if after.get(path, 0) > limit * before[path] > 0][:1]:
+        # A contrastive loss rightly has one number for each pair of examples. Attention has many.
+        pairs = torch.float64.itemsize * axis.size**2
+        for path in [path for path in before if before[path] > pairs and after.get(path, 0) > limit * before[path]][:1]:
             yield f"Memory in {path} grows faster than the batch size, so batch and length may be swapped."
 
     def _without_bystanders(self, accepted: _Accepted) -> Axis:

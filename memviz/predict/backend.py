@@ -15,8 +15,9 @@ from memviz.predict.ghosts import Memory
 from memviz.predict.operators import Operator, flatten
 from memviz.predict.remarks import Remarks
 from memviz.predict.rules import CPU_RULES, Rule
-from memviz.predict.scratch import Scratch
+from memviz.predict.scratch import Scaled, Scratch
 from memviz.predict.shapes import Invocation
+from memviz.record.evidence import Mark
 from memviz.record.trace import Phase
 
 _SCRATCH_ADDRESS = -1
@@ -77,17 +78,18 @@ class Backend:
         return ON_THE_CPU
 
     def end(self, call: Invocation, results: Any) -> None:
-        size = self._unfolded(call, results) if call.operator.name in _CONVOLUTIONS else None
+        name, is_guess = call.operator.name, False
+        size = self._unfolded(call, results) if name in _CONVOLUTIONS else None
         if call.operator.is_collective:
-            size = cpu.gloo_bytes(call.operator.name, [each.nbytes for each in call.operands])
+            size = cpu.gloo_bytes(name, [each.nbytes for each in call.operands])
         elif size is None:
-            if self._scratch is None and call.operator.name in cpu.UNSEEN_SCRATCH:
-                self._remarks.warn(_UNSEEN_SCRATCH)
-            elif self.has_new_precision and call.operator.name in cpu.UNSEEN_SCRATCH:
-                self._remarks.warn(_OTHER_PRECISION)
-            size = self._recorded_scratch(call, results)
+            if name in cpu.UNSEEN_SCRATCH and (self._scratch is None or self.has_new_precision):
+                self._remarks.warn(_UNSEEN_SCRATCH if self._scratch is None else _OTHER_PRECISION)
+            size, is_guess = self._recorded_scratch(call, results) or (0, False)
         if size:
             self._ledger.allocate(_SCRATCH_ADDRESS, size)
+            if is_guess:
+                self._ledger.mark(_SCRATCH_ADDRESS, Mark.GUESSED)
             self._ledger.free(_SCRATCH_ADDRESS)
 
     def close(self) -> list[int]:
@@ -105,7 +107,7 @@ class Backend:
         needs_patches = not is_pointwise and (is_forward or results[1] is not None)
         return cpu.unfolded_bytes(output.shape, weight.shape, image.element_size()) if needs_patches else 0
 
-    def _recorded_scratch(self, call: Invocation, results: Any) -> int | None:
+    def _recorded_scratch(self, call: Invocation, results: Any) -> Scaled | None:
         if self._scratch is None or call.operator.name not in self._scratch.kernel_names:
             return None
         key = kernel_key(call.operator.name, self._tracker)

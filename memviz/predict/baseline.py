@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from memviz.capture.progress import ModelCall
-from memviz.capture.recorder import Recording
+from memviz.capture.recorder import OTHER_THREADS, Recording
+from memviz.errors import MemvizError
 from memviz.predict.loops import Loops
 from memviz.predict.outcome import Outcome
 from memviz.predict.script import Script
@@ -18,6 +19,7 @@ _SMALLEST_RUNAWAY = 10_000
 _AFFORDABLE = 40_000
 """Operators. A few seconds' worth."""
 
+_EXECUTOR = "What the step hands to a pool of threads or processes is left out."
 _CUT_SHORT = "Only the first steps of the loop are predicted. What follows them may peak higher at another size."
 _LOOP_TOO_LONG = (
     "Only the first steps of the loop are predicted: it is too long to follow, or it fails later. "
@@ -37,7 +39,10 @@ def find_baseline(
 ) -> Baseline:
     """`rounds` is how many times the recording ran the step."""
     if recording is None:
-        return _dry_baseline(script, run)
+        dry = _dry_baseline(script, run)
+        return dry._replace(warnings=(*dry.warnings, *[_EXECUTOR] * script.capsule.has_executor))
+    if OTHER_THREADS in recording.trace.warnings:
+        raise MemvizError("There are no what-ifs, because the step works on another thread. Profile that work itself.")
 
     def attempt(loops: Loops) -> Baseline:
         tried = replace(script, loops=loops)

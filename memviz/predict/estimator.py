@@ -255,7 +255,11 @@ class Estimator:
             notes.append(labels.STEADY_NOTE)
         notes += [f"The {NOUNS[name]} moves {', '.join(self.axis(name).moves)}." for name in moved]
         warnings = [*trace.warnings, *(text for name in moved for text in self.axis(name).warnings)]
-        warnings += [*self._baseline.warnings, *self._ignored_arguments(outcome, moved)]
+        warnings += [
+            *self._baseline.warnings,
+            *self._ignored_arguments(outcome, moved),
+            *labels.scratch_warnings(trace),
+        ]
         if outcome.failure:
             warnings.append(
                 f"The step cannot run twice in a row: it fails {outcome.failure}. "

@@ -36,7 +36,8 @@ class Guesser:
             return
         shape = self._anchor.shape
         dims = [0, 1] if len(shape) > 2 or (len(shape) == 2 and self._anchor.is_integer) else [0]
-        for evidence in ([self._baseline.sequence_batch], named, self._leading_sizes(Kind.BATCH)):
+        images = [other[0] for other in main_calls(self._baseline.calls)[0].shapes[1:] if len(other) > 3]
+        for evidence in ([self._baseline.sequence_batch], named, self._leading_sizes(Kind.BATCH), images):
             if supported := [dim for dim in dims if shape[dim] in evidence]:
                 dims = supported
                 break

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from memviz.devices.target import Target
+from memviz.record.evidence import Mark
+from memviz.record.trace import Trace
 from memviz.record.units import format_size
+
+_NOTABLE_SHARE = 0.05
 
 STEADY_NOTE = "This is the steady state of a loop around the step: the higher of two rounds."
 
@@ -36,3 +40,13 @@ def device_notes(target: Target, is_gpu_code: bool, *, has_scratch: bool) -> Ite
             "The step names no GPU, so all of it is taken to run there, except data that it passes to .to(device) "
             "or brings back with .cpu(). What earlier cells chose for want of a GPU, such as no autocast, stays so."
         )
+
+
+def scratch_warnings(trace: Trace) -> Iterator[str]:
+    if trace.evidence is not None:
+        is_guess = trace.alive_at(trace.peak_tick) & (trace.evidence.marks & Mark.GUESSED > 0)
+        if (size := int(trace.allocations.size[is_guess].sum())) > _NOTABLE_SHARE * trace.peak_bytes:
+            yield (
+                f"{format_size(size)} of the peak is scratch space inside a kernel, whose growth with the size is a "
+                "guess. Profile a size nearer to this one for real."
+            )

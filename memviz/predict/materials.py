@@ -13,6 +13,7 @@ from memviz.capture.user_code import user_frames
 from memviz.isolation.tensor_specs import MOST_KNOWN_ELEMENTS, SparseSpec, StorageSpec, TensorSpec
 from memviz.predict.ghosts import Layout, Memory, tensor_on
 from memviz.predict.knobs import VALUES, Address, Kind, Setting, Source, Turn
+from memviz.predict.stretching import stretch
 
 _SLICE_OF_A_DATASET = 4
 """A view of less than this fraction of its storage keeps that storage's size when it is resized."""
@@ -129,7 +130,6 @@ class Materials:
         return scaled
 
     def _stretch(self, tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
-        """Repeat or drop rows evenly, which keeps padding at the end and lengths sorted."""
         old = tensor.shape[dim]
         if size == old or not old:
             return tensor
@@ -137,11 +137,7 @@ class Materials:
         if math.prod(shape) > MOST_KNOWN_ELEMENTS or not self._memory.knows(tensor):
             like = tensor.stride() if min(tensor.shape) > 1 and min(tensor.stride()) > 0 else None
             return self._memory.ghost(Layout.dense(shape, tensor.dtype, like), counted=False)
-        positions = torch.arange(size, device="cpu")
-        if old > 1 and self._longest(tensor) == old - 1 and tensor.tolist() == list(range(old)):
-            stretched = positions.to(tensor.dtype)
-        else:
-            stretched = tensor.index_select(dim, positions * old // size)
+        stretched = stretch(tensor, dim, size)
         self._memory.adopt(stretched, counted=False)
         return stretched
 

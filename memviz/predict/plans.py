@@ -88,6 +88,9 @@ class Candidates:
         lists = tuple(knob for knob in self._integers() if knob.address[0] is Kind.LIST)
         older, new = self._tensors(Kind.EARLIER, Kind.BATCH), self._tensors(Kind.NEW)
         literals = tuple(knob for knob in unnamed if knob.address[0] is Kind.LITERAL)
+        # What a list has for each example, such as the boxes in an image, keeps its own size.
+        items = tuple(f"{knob.label[len('len(') : -1]}[" for knob in lists)
+        yield (*named, *(knob for knob in older if not knob.label.startswith(items)), *lists)
         yield (*named, *older, *lists)
         yield (*named, *older, *literals)
         for left_out in (*older, *new)[:_MOST_SINGLES]:

@@ -199,6 +199,7 @@ class _Run:
             self._tracker.witness.see_holders(holdings)
 
     def _run_round(self, world: World, literals: list[int]) -> None:
+        __tracebackhide__ = True
         gc.collect(0)
         ledger = self._tracker.ledger
         self._loop.restart()

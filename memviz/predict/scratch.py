@@ -6,6 +6,16 @@ from typing import NamedTuple
 
 from memviz.capture.events import KernelEvent, KernelKey, KernelLog
 
+_FAR = 8
+"""A block this many times the size of the nearest operand is no copy of it, even with padding."""
+
+
+class Scaled(NamedTuple):
+    size: int = 0
+    """How far a call of a kernel rises above what it leaves behind."""
+    is_guess: bool = False
+    """Whether it has a block that was scaled with an operand of quite another size."""
+
 
 class _Calibration(NamedTuple):
     operand_sizes: list[int]
@@ -37,24 +47,27 @@ class Scratch:
     def has_record(self, key: KernelKey) -> bool:
         return key in self._log
 
-    def bytes_for(self, key: KernelKey, operand_sizes: list[int]) -> int:
-        """Return how far the next call of a kernel rises above what it leaves behind."""
+    def bytes_for(self, key: KernelKey, operand_sizes: list[int]) -> Scaled:
+        """Return the scratch space of a kernel's next call."""
         calls = self._log[key]
         number = self._calls[key] % len(calls)
         self._calls[key] += 1
         events = calls[number]
         if not events or not any(operand_sizes):
-            return 0
+            return Scaled()
         if not self._is_calibrated and (key, number) not in self._calibrations:
-            followed = [_nearest(abs(event.size), operand_sizes) for event in events]
+            followed = [_followed(abs(event.size), operand_sizes) for event in events]
             self._calibrations[key, number] = _Calibration(operand_sizes, followed)
         calibration = self._calibrations.get((key, number))
         if calibration is None:
-            return 0
+            return Scaled()
         before = calibration.operand_sizes
         if len(before) != len(operand_sizes):  # A list of tensors that grew, as for `stack`.
-            return _excess(events, [sum(operand_sizes) / sum(before)] * len(events))
-        return _excess(events, [operand_sizes[each] / before[each] for each in calibration.followed])
+            return Scaled(_excess(events, [sum(operand_sizes) / sum(before)] * len(events)))
+        factors = [operand_sizes[each] / before[each] for each in calibration.followed]
+        blocks = zip(events, calibration.followed, factors, strict=True)
+        is_guess = any(factor != 1 and event.size > _FAR * before[each] for event, each, factor in blocks)
+        return Scaled(_excess(events, factors), is_guess)
 
     def corrected(self, key: KernelKey, estimate: int) -> int:
         """Scale an estimate of the last block that a kernel takes by how far off it was at the recorded size."""
@@ -64,9 +77,13 @@ class Scratch:
         return round(estimate * self._corrections.get(key, 1))
 
 
-def _nearest(size: int, operand_sizes: list[int]) -> int:
-    distances = [abs(math.log(size / each)) if each else math.inf for each in operand_sizes]
-    return distances.index(min(distances))
+def _followed(size: int, operand_sizes: list[int]) -> int:
+    """A block that is far larger than any operand tends to be a number of copies of one, such as one for each lane."""
+    order = sorted((abs(math.log(size / each)), number) for number, each in enumerate(operand_sizes) if each)
+    if size > _FAR * operand_sizes[order[0][1]]:
+        copies = ((number, *divmod(size, operand_sizes[number])) for _, number in order)
+        return next((number for number, count, rest in copies if not rest and count.bit_count() == 1), order[0][1])
+    return order[0][1]
 
 
 def _excess(events: tuple[KernelEvent, ...], factors: list[float]) -> int:

@@ -1,8 +1,11 @@
 """The user's step in a form that can run again: a function, or a cell with its integers made adjustable."""
 
 import ast
+import asyncio
 import copy
 import dis
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
@@ -35,7 +38,7 @@ class Program:
             values["step"](**values["keywords"])
         else:
             self.namespace[_LITERALS] = literals
-            exec(self.code, self.namespace, values or self.namespace)
+            _evaluate(self.code, self.namespace, values or self.namespace)
 
     @property
     def assigned(self) -> set[str]:
@@ -66,21 +69,37 @@ def function_step(function: Callable[..., Any], keywords: dict[str, int]) -> Ste
 
 def cell_step(tree: ast.Module, file: str, namespace: dict[str, Any], local: dict[str, Any] | None = None) -> Step:
     """Return the step of a parsed cell. Its `run` returns the value of a final expression."""
+    compiled = functools.partial(compile, filename=file, flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     finder = _LiteralFinder()
-    adjustable = compile(ast.fix_missing_locations(finder.visit(copy.deepcopy(tree))), file, "exec", dont_inherit=True)
+    adjustable = compiled(ast.fix_missing_locations(finder.visit(copy.deepcopy(tree))), mode="exec")
     statements, last = tree.body[:], None
     if statements and isinstance(statements[-1], ast.Expr):
-        last = compile(ast.Expression(statements.pop().value), file, "eval", dont_inherit=True)  # type: ignore[attr-defined]
-    body = compile(ast.Module(statements, []), file, "exec", dont_inherit=True)
+        last = compiled(ast.Expression(statements.pop().value), mode="eval")  # type: ignore[attr-defined]
+    body = compiled(ast.Module(statements, []), mode="exec")
     scope = namespace if local is None else local
 
     def run() -> Any:
         __tracebackhide__ = True
-        exec(body, namespace, scope)
-        return eval(last, namespace, scope) if last else None
+        _evaluate(body, namespace, scope)
+        return _evaluate(last, namespace, scope) if last else None
 
     values = {} if scope is namespace else {name: scope[name] for name in adjustable.co_names if name in scope}
     return Step(Program(file, adjustable, namespace, tuple(finder.literals)), values, run)
+
+
+def _evaluate(code: CodeType, namespace: dict[str, Any], scope: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    result = eval(code, namespace, scope)
+    if not code.co_flags & inspect.CO_COROUTINE:
+        return result
+    # A magic cannot hand control back to the kernel's loop, so a cell that awaits gets a loop of its own.
+    outer = asyncio.events._get_running_loop()
+    asyncio.events._set_running_loop(None)
+    try:
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            return runner.get_loop().run_until_complete(result)
+    finally:
+        asyncio.events._set_running_loop(outer)
 
 
 class _LiteralFinder(ast.NodeTransformer):

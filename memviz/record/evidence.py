@@ -25,6 +25,8 @@ class Mark(IntFlag):
     """It has the shape of a square matrix that went through softmax. Only predictions can tell."""
     UNUSED_GRAPH = auto()
     """It was kept for a backward pass that did not come."""
+    GUESSED = auto()
+    """It is scratch space that may not grow as it was taken to."""
 
 
 class Holder(NamedTuple):

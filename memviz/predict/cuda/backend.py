@@ -148,7 +148,8 @@ class GpuBackend(Backend):
 
     def end(self, call: Invocation, results: Any) -> None:
         if self._is_on_gpu:
-            recorded = self._recorded_scratch(call, results)
+            scaled = self._recorded_scratch(call, results)
+            recorded = scaled.size if scaled else None
             if self._kernel_rule is not None:
                 self._kernel.begin(results, self._stream, recorded)
                 self._kernel_rule(self._kernel, *call.args, **call.kwargs)
