@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +49,7 @@ class Profile:
     ) -> None:
         """Not public. `estimator` is the reason why there is none, if there is none. `findings` are found if absent."""
         self._trace, self._estimator_or_reason, self._question, self._findings = trace, estimator, question, findings
+        self._widget: ProfileWidget[Profile] | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -214,9 +214,14 @@ class Profile:
             contents = encode(self._saved(), still_view(self._subject(), {}))
         write_atomically(target, contents)
 
-    @cached_property
+    @property
     def widget(self) -> "ProfileWidget[Profile]":
         """What a notebook shows for this profile. Its `profile` is the one that the sliders are at."""
+        if self._widget is None or self._widget.comm is None:  # It is closed once no cell shows it.
+            self._widget = self._new_widget()
+        return self._widget
+
+    def _new_widget(self) -> "ProfileWidget[Profile]":
         from memviz.views.widget import ProfileWidget
 
         devices = [] if isinstance(self._estimator_or_reason, str) else device_names()

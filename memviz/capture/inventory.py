@@ -173,6 +173,9 @@ class Inventory:
         self.warnings.update((text, None) for holder, text in self._warning_if_used if holder in self.used)
         return {row for row, holder in self._holder_of_row.items() if holder in self.used}
 
+    def use_every_holder(self) -> None:
+        self.used |= self._holders
+
     def use_all_weights(self) -> None:
         """Count the models in reach even if they are never called, as when its weights are used directly."""
         self.used.update(holder for _, category, _, holder in self._claims() if category != Category.OPTIMIZER)

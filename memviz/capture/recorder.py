@@ -115,6 +115,8 @@ class Recorder:
         tracker = self._tracker
         kernels = self._reader.read(internals.event_tree(self._profiler))
         del self._profiler
+        if tracker.ran_function_transform:  # The profiler does not say what is inside its wrappers.
+            tracker.inventory.use_every_holder()
         module_rows = tracker.inventory.close()
         if afterwards is None or self._warnings:
             tracker.witness.expect_backward()

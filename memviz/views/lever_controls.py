@@ -11,6 +11,7 @@ import pandas as pd
 from memviz.levers.blocks import ModuleTree
 from memviz.levers.choices import MOST_GPUS, NO_LEVERS, OFFLOADS, OPTIMIZERS, PARALLELS, PRECISIONS, Levers
 from memviz.record.units import format_size
+from memviz.views.lifetimes import close_whole
 
 _AS_WRITTEN = "as written"
 _MOST_MICRO_BATCHES = 2**20
@@ -110,7 +111,9 @@ class LeverControl(ipywidgets.VBox):  # type: ignore[misc]
         self._ways.children = buttons
 
     def withdraw(self) -> None:
-        self._ways.children = ()
+        buttons, self._ways.children = self._ways.children, ()
+        for button in buttons:
+            close_whole(button)
 
     def _fold(self, change: object = None) -> None:
         self.opener.description = f"{'▾' if self.opener.value else '▸'} Make it fit"

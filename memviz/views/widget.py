@@ -20,6 +20,7 @@ from memviz.views.controls import DeviceControl, SizeControl
 from memviz.views.fit_map import FitMap
 from memviz.views.kernel_turns import kernel_turn
 from memviz.views.lever_controls import LeverControl
+from memviz.views.lifetimes import note_display
 from memviz.views.model import detail_view, summary_view
 from memviz.views.progress import trial_text
 
@@ -61,6 +62,7 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         self.lever_control = None if tree is None else LeverControl(levers, tree)
         self.profile: P | None = origin
         self.budget = budget
+        self._links: list[Any] = []
         self._origin, self._recorded = origin, origin._subject()
         self._turn = kernel_turn()
         self._is_adjusting = self._has_been_seen = self._has_capacity = False
@@ -92,6 +94,7 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
         return self._device.picker
 
     def mimebundle(self) -> dict[str, Any]:
+        note_display(self)
         return {
             _WIDGET_MIME: self._repr_mimebundle_()[_WIDGET_MIME],
             still.MIME: {"view": still.still_view(self._recorded, self._growth)},
@@ -118,7 +121,7 @@ class ProfileWidget(ipywidgets.VBox, Generic[P]):  # type: ignore[misc]
             control.largest.on_click(self._answering(self._move_to_largest, name))
             for chart in (self._summary, self._detail):
                 # Linked in the browser, so that previews never wait for the kernel.
-                ipywidgets.jsdlink((control.slider, "value"), (chart, name))
+                self._links.append(ipywidgets.jsdlink((control.slider, "value"), (chart, name)))
 
     def _serve(self, request: dict[str, Any]) -> None:
         match request:

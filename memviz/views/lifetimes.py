@@ -1,0 +1,33 @@
+"""Closing the widgets that no cell shows any more. ipywidgets would keep them, and their profiles, for good."""
+
+from typing import Any
+
+import ipywidgets
+from IPython.core.getipython import get_ipython
+
+_shown: dict[str, tuple[str, list[Any]]] = {}
+"""By the id of each cell, that of its latest run, and the widgets which that displayed."""
+
+
+def note_display(widget: Any) -> None:
+    request: dict[str, Any] = getattr(get_ipython(), "get_parent", dict)()
+    metadata = request.get("metadata") or {}
+    if not (cell := metadata.get("cellId")):
+        return
+    run = request["header"]["msg_id"]
+    stale = [each for each in (cell, *metadata.get("deletedCells", ())) if each in _shown and _shown[each][0] != run]
+    gone = [each for old in stale for each in _shown.pop(old, (run, []))[1]]
+    _shown.setdefault(cell, (run, []))[1].append(widget)
+    for each in gone:
+        if not any(each in widgets for _, widgets in _shown.values()):
+            close_whole(each)
+
+
+def close_whole(widget: Any) -> None:
+    """Close a widget with its children, layout and style, and those that it keeps out of sight."""
+    if isinstance(widget, ipywidgets.Widget) and widget.comm is not None:
+        parts = [getattr(widget, name, ()) for name in ("children", "layout", "style")] + [*vars(widget).values()]
+        widget.close()
+        for part in parts:
+            for each in part if isinstance(part, (list, tuple)) else [part]:
+                close_whole(each)
