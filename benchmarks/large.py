@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import memviz
-from memviz.predict import runner
+from memviz.predict.running import runner
 from memviz.record.units import format_size
 from tests.models import on_tokens
 

@@ -22,12 +22,12 @@ from memviz.files.disk import as_path, read_whole
 from memviz.isolation.capsule import Capsule, cannot_copy
 from memviz.levers.choices import positive_integer
 from memviz.postmortem import is_out_of_memory, profile_of_failure
-from memviz.predict.axes import NOUNS, same_name
+from memviz.predict.axes.candidates import integer_knobs
+from memviz.predict.axes.finder import NOUNS, same_name
 from memviz.predict.estimator import Estimator
-from memviz.predict.plans import integer_knobs
+from memviz.predict.kernels.scratch import Scratch
 from memviz.predict.question import Question
-from memviz.predict.runner import Runner, exclusively
-from memviz.predict.scratch import Scratch
+from memviz.predict.running.runner import Runner, exclusively
 from memviz.predict.script import Script
 from memviz.predict.step import Program, Step, function_step
 from memviz.result import Profile

@@ -21,7 +21,7 @@ from memviz.planner.lengths import as_lengths, check_lengths
 from memviz.planner.plan import fewest_gpus, make_plan
 from memviz.planner.search import Report, largest_fitting, nearest_accepted
 from memviz.predict.along import Along
-from memviz.predict.axes import NOUNS
+from memviz.predict.axes.finder import NOUNS
 from memviz.predict.estimator import Estimator
 from memviz.predict.knobs import LARGEST_SIZE
 from memviz.predict.question import Question

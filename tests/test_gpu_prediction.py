@@ -11,7 +11,7 @@ from torch import nn
 
 import memviz
 from memviz import MemvizError
-from memviz.predict import runner
+from memviz.predict.running import runner
 from memviz.views import progress
 from tests.idioms import IDIOMS
 from tests.models import MIB, blocks, on_rows, on_tokens

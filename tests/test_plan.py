@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import memviz
-from memviz.predict import runner
+from memviz.predict.running import runner
 from tests.models import MIB
 from tests.notebooks import Notebook
 from tests.test_levers import CELL, SETUP, WEIGHTS

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import memviz
-from memviz.predict import simulator
+from memviz.predict.kernels import simulator
 from tests.models import blocks, on_rows, on_sequences, training
 from tests.notebooks import Notebook
 from tests.truth import allocator_peak

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import memviz
-from memviz.predict import runner
+from memviz.predict.running import runner
 from tests.models import training
 from tests.test_measuring import hooks_left
 from tests.truth import allocator_peak

@@ -15,7 +15,7 @@ from unittest import mock
 
 import memviz
 from benchmarks.published import nanogpt
-from memviz.predict.loops import LoopWatch
+from memviz.predict.running.loops import LoopWatch
 from memviz.record.units import MIB
 
 

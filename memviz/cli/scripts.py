@@ -21,7 +21,7 @@ from memviz.isolation.capsule import Capsule
 from memviz.postmortem import is_out_of_memory, profile_of_failure
 from memviz.predict.estimator import Estimator
 from memviz.predict.question import Question
-from memviz.predict.runner import Runner, exclusively
+from memviz.predict.running.runner import Runner, exclusively
 from memviz.predict.script import Script
 from memviz.predict.step import Program
 from memviz.result import Profile

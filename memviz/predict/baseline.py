@@ -7,8 +7,8 @@ from typing import NamedTuple
 from memviz.capture.progress import ModelCall
 from memviz.capture.recorder import OTHER_THREADS, Recording
 from memviz.errors import MemvizError
-from memviz.predict.loops import Loops
 from memviz.predict.outcome import Outcome
+from memviz.predict.running.loops import Loops
 from memviz.predict.script import Script
 from memviz.record.units import format_size
 

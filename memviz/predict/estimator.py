@@ -14,19 +14,21 @@ from memviz.levers.applied import Applied
 from memviz.levers.blocks import ModuleTree
 from memviz.levers.choices import NO_LEVERS, Levers
 from memviz.predict import labels
-from memviz.predict.anchor import find_anchor
-from memviz.predict.axes import NOUNS, Axis, AxisFinder
+from memviz.predict.axes.anchor import find_anchor
+from memviz.predict.axes.finder import NOUNS, Axis, AxisFinder
 from memviz.predict.baseline import Baseline, find_baseline
 from memviz.predict.knobs import LARGEST_SIZE, Kind, Knob, Setting
 from memviz.predict.levers import conditions
 from memviz.predict.outcome import Outcome
 from memviz.predict.question import Question
-from memviz.predict.runner import Runner
+from memviz.predict.running.runner import Runner
 from memviz.predict.script import Script
 from memviz.record.trace import Trace
 from memviz.record.units import format_size
 
 _MOST_REMEMBERED = 16
+_MOST_TICKS = 2_000_000
+"""Of all the traces in one cache. A tick takes some hundred bytes."""
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -90,7 +92,7 @@ class Estimator:
     def predict(self, question: Question) -> Trace:
         run, target = self._run_for(question), question.target
         target = target._replace(allocator=target.settings) if target.gpu else target
-        return _remembered(self._answers, (run, target), lambda: self._label(run, target))
+        return _remembered(self._answers, (run, target), lambda: self._label(run, target), _ticks)
 
     def peak_without_graphs(self, question: Question) -> int | None:
         """Return the peak under `no_grad`, if the step runs so."""
@@ -143,7 +145,7 @@ class Estimator:
             return self._baseline.outcome
         if counted := self._outcomes.get(run._replace(counts_work=True)):
             return counted
-        return _remembered(self._outcomes, run, lambda: self._simulate(run))
+        return _remembered(self._outcomes, run, lambda: self._simulate(run), lambda each: _ticks(*each.traces))
 
     def raise_own_error(self) -> None:
         """Raise what the step raised at its own sizes, which for a dry run is the user's to see."""
@@ -268,10 +270,13 @@ class Estimator:
         return replace(trace, changes=str(run.levers), notes=(*notes, *trace.notes), warnings=tuple(warnings))
 
 
-def _remembered(cache: dict[K, V], key: K, compute: Callable[[], V]) -> V:
+def _remembered(cache: dict[K, V], key: K, compute: Callable[[], V], ticks: Callable[[V], int]) -> V:
     if key not in cache:
-        value = compute()
-        if len(cache) >= _MOST_REMEMBERED:
+        cache[key] = compute()
+        while len(cache) > _MOST_REMEMBERED or (len(cache) > 2 and sum(map(ticks, cache.values())) > _MOST_TICKS):
             del cache[next(iter(cache))]
-        cache[key] = value
     return cache[key]
+
+
+def _ticks(*traces: Trace) -> int:
+    return sum(len(trace.phase_at) for trace in traces)

@@ -1,12 +1,14 @@
 """What one simulation of a step found."""
 
+import traceback
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from memviz.capture.progress import ModelCall
+from memviz.capture.user_code import is_user_file
 from memviz.devices.occupancy import Requests, occupy
 from memviz.devices.target import Target
-from memviz.errors import summarize
+from memviz.errors import TooLargeError, summarize
 from memviz.levers.applied import Applied
 from memviz.predict.knobs import Source
 from memviz.record.trace import Column, Shape, Trace
@@ -17,6 +19,21 @@ class Failure(NamedTuple):
     """Without its traceback's variables, which would keep the copy alive."""
     layer: str | None
     line: int | None
+
+    @classmethod
+    def of(cls, error: BaseException, layer: str | None, users_error: int) -> "Failure":
+        """`users_error` is the id of an earlier error, whose frames are to be left alone."""
+        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        line = next((line for file, line in reversed(frames) if is_user_file(file)), None)
+        cause: BaseException | None = error
+        while cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            if id(cause.__context__) == users_error:
+                cause.__context__ = None
+            cause = cause.__context__
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            error = TooLargeError("The step's own code needs more memory than there is. Ask about a smaller size.")
+        return cls(error, layer, line)
 
     def forget_frames(self) -> None:
         """A traceback leads to the frames of whoever asked, and would keep their variables alive."""

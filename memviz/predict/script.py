@@ -8,8 +8,8 @@ from memviz.isolation.capsule import Capsule
 from memviz.levers.blocks import ModuleTree
 from memviz.levers.choices import NO_LEVERS, Levers
 from memviz.predict.cuda.naming import CudaUse
-from memviz.predict.loops import Loops
-from memviz.predict.scratch import Scratch
+from memviz.predict.kernels.scratch import Scratch
+from memviz.predict.running.loops import Loops
 from memviz.predict.step import Program
 
 

@@ -16,7 +16,7 @@ from memviz.devices.cuda.autocast_lists import POLICIES, Policy
 from memviz.isolation.gate import replace_inside_fence
 from memviz.isolation.global_state import accelerate_states
 from memviz.predict.cuda.placement import GPU, SplitMemory
-from memviz.predict.operators import flatten
+from memviz.predict.kernels.operators import flatten
 from memviz.predict.remarks import Remarks
 
 _SWITCHES = ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype")

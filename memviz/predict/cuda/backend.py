@@ -20,7 +20,6 @@ from memviz.devices.cuda import KERNELS
 from memviz.devices.cuda.kernel import Rule as KernelRule
 from memviz.devices.occupancy import Requests
 from memviz.isolation.gate import replace_inside_fence
-from memviz.predict.backend import ON_THE_CPU, Backend, Treatment
 from memviz.predict.cuda.autocast import Autocast, autocast_renamed
 from memviz.predict.cuda.choices import CHOICES, Choice
 from memviz.predict.cuda.inference import common_home, named_home
@@ -32,10 +31,11 @@ from memviz.predict.cuda.placement import SplitMemory
 from memviz.predict.cuda.rules import CUDA_RULES, rnn
 from memviz.predict.cuda.streams import Streams
 from memviz.predict.cuda.tensor_api import TensorApi
-from memviz.predict.operators import Operator, flatten
+from memviz.predict.kernels.backend import ON_THE_CPU, Backend, Treatment
+from memviz.predict.kernels.operators import Operator, flatten
+from memviz.predict.kernels.scratch import Scratch
+from memviz.predict.kernels.shapes import Invocation
 from memviz.predict.remarks import Remarks
-from memviz.predict.scratch import Scratch
-from memviz.predict.shapes import Invocation
 from memviz.record.trace import Trace
 
 _FUSED = frozenset({"aten::_fused_rms_norm"})

@@ -4,7 +4,7 @@ import torch
 
 from memviz.predict.cuda.naming import check_named
 from memviz.predict.cuda.placement import GPU, Home, SplitMemory
-from memviz.predict.shapes import Invocation
+from memviz.predict.kernels.shapes import Invocation
 
 _TAKES_HOST_OPERANDS = frozenset(
     f"aten::{name}"

@@ -9,7 +9,7 @@ from memviz.capture.tracker import Tracker
 from memviz.devices.catalogue import Gpu
 from memviz.devices.cuda import libraries
 from memviz.predict.cuda.placement import SplitMemory
-from memviz.predict.operators import flatten
+from memviz.predict.kernels.operators import flatten
 from memviz.predict.remarks import Remarks
 from memviz.record.trace import Category, Phase
 

@@ -7,15 +7,15 @@ import torch
 
 from memviz.capture.tracker import Tracker
 from memviz.devices.catalogue import generic_gpu
-from memviz.predict.backend import Backend, Treatment
 from memviz.predict.cuda.autocast import autocast_renamed
 from memviz.predict.cuda.module_api import simulated_cuda, stopping_at_cuda
 from memviz.predict.cuda.naming import CudaUse, check_named
 from memviz.predict.cuda.streams import Streams
 from memviz.predict.cuda.tensor_api import TensorApi
-from memviz.predict.ghosts import Memory
+from memviz.predict.kernels.backend import Backend, Treatment
+from memviz.predict.kernels.ghosts import Memory
+from memviz.predict.kernels.shapes import Invocation
 from memviz.predict.remarks import Remarks
-from memviz.predict.shapes import Invocation
 
 _STAND_IN_NOTE = "The step is written for a GPU, and is predicted as if it said 'cpu' wherever it says 'cuda'."
 

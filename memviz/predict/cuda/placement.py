@@ -11,7 +11,7 @@ import torch
 from memviz.capture import distributed
 from memviz.capture.ledger import Ledger
 from memviz.capture.tensors import storages_of
-from memviz.predict.ghosts import Memory, Watch
+from memviz.predict.kernels.ghosts import Memory, Watch
 
 ONE_NUMBER = 8
 """Bytes. PyTorch keeps scalars such as an optimizer's step count on the host."""

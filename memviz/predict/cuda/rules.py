@@ -1,4 +1,4 @@
-"""CUDA's kernels whose meta kernel is missing or differs. `memviz/predict/rules.py` says what a rule is."""
+"""CUDA's kernels whose meta kernel is missing or differs. `memviz/predict/kernels/rules.py` says what a rule is."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from memviz.devices.cuda.cudnn_kernels import recurrence
-from memviz.predict.ghosts import Layout, tensor_on
-from memviz.predict.rules import RULES, Call, Rule, registrar
+from memviz.predict.kernels.ghosts import Layout, tensor_on
+from memviz.predict.kernels.rules import RULES, Call, Rule, registrar
 
 CUDA_RULES: dict[str, Rule] = dict(RULES)
 _rule = registrar(CUDA_RULES)

@@ -12,7 +12,7 @@ from memviz.capture.patching import patched
 from memviz.errors import MemvizError
 from memviz.isolation.gate import for_real, replace_inside_fence
 from memviz.levers.choices import Precision
-from memviz.predict.backend import Backend
+from memviz.predict.kernels.backend import Backend
 
 
 def notes(kind: str, ranks: int, *, is_on_gpu: bool) -> Iterator[str]:

@@ -20,11 +20,11 @@ from memviz.levers.applied import Applied
 from memviz.levers.blocks import ModuleTree, is_within
 from memviz.levers.choices import PRECISIONS
 from memviz.levers.code import sharded_blocks
-from memviz.predict.backend import Backend
+from memviz.predict.kernels.backend import Backend
+from memviz.predict.kernels.meter import Meter
 from memviz.predict.levers import optimizers, parallel
 from memviz.predict.levers.accumulation import SIMULATED_MICRO_BATCHES, Accumulation
 from memviz.predict.levers.precision import Casting, cast_model, stored_dtype
-from memviz.predict.meter import Meter
 from memviz.predict.script import Script
 
 

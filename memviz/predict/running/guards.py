@@ -13,7 +13,7 @@ from memviz.capture.patching import patched
 from memviz.capture.tensors import storages_of
 from memviz.capture.variables import CACHED_FUNCTION
 from memviz.errors import MemvizError
-from memviz.predict.ghosts import Memory
+from memviz.predict.kernels.ghosts import Memory
 
 UNCOPIED_MODEL = (
     "The step trains a model that memviz could not copy, such as one inside a dataset or a library's "

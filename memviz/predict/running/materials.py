@@ -11,9 +11,9 @@ import torch
 from memviz.capture import internals
 from memviz.capture.user_code import user_frames
 from memviz.isolation.tensor_specs import MOST_KNOWN_ELEMENTS, SparseSpec, StorageSpec, TensorSpec
-from memviz.predict.ghosts import Layout, Memory, tensor_on
+from memviz.predict.kernels.ghosts import Layout, Memory, tensor_on
 from memviz.predict.knobs import VALUES, Address, Kind, Setting, Source, Turn
-from memviz.predict.stretching import stretch
+from memviz.predict.running.stretching import stretch
 
 _SLICE_OF_A_DATASET = 4
 """A view of less than this fraction of its storage keeps that storage's size when it is resized."""

@@ -11,8 +11,8 @@ from memviz.errors import MemvizError
 from memviz.predict.cuda.naming import CudaUse, NamesCuda
 from memviz.predict.knobs import Setting
 from memviz.predict.outcome import Outcome
-from memviz.predict.precedents import Precedents
-from memviz.predict.rerun import rerun
+from memviz.predict.running.precedents import Precedents
+from memviz.predict.running.rerun import rerun
 from memviz.predict.script import Script
 
 _STEADY_ROUNDS = 2

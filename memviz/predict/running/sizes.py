@@ -5,7 +5,7 @@ from typing import Any
 from memviz.capture.reach import Holdings
 from memviz.isolation.capsule import World
 from memviz.predict.knobs import VALUES, Kind, Setting, Turn
-from memviz.predict.materials import Materials
+from memviz.predict.running.materials import Materials
 from memviz.predict.step import Program
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memviz.predict.ghosts import Layout
-from memviz.predict.operators import Arguments, Keywords, Operator, flatten
+from memviz.predict.kernels.ghosts import Layout
+from memviz.predict.kernels.operators import Arguments, Keywords, Operator, flatten
 
 _MOST_REMEMBERED = 20_000
 _PLAIN = frozenset({int, float, bool, list, type(None)})

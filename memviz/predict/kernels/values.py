@@ -7,8 +7,8 @@ Anything that a weight has touched is unknown.
 import torch
 
 from memviz.isolation.tensor_specs import MOST_KNOWN_ELEMENTS
-from memviz.predict.operators import Operator
-from memviz.predict.shapes import Prediction
+from memviz.predict.kernels.operators import Operator
+from memviz.predict.kernels.shapes import Prediction
 
 _MOST_FLOATS = 2**20
 """Enough for a float attention mask of 1024 by 1024."""

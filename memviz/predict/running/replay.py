@@ -15,10 +15,10 @@ from memviz.capture.tracker import Tracker
 from memviz.isolation.feeds import Feed
 from memviz.isolation.snapshot import Snapshot
 from memviz.isolation.tensor_specs import StorageSpec
-from memviz.predict.ghosts import Memory
+from memviz.predict.kernels.ghosts import Memory
 from memviz.predict.knobs import Kind, Setting
-from memviz.predict.loops import Loops, LoopWatch
-from memviz.predict.materials import Materials
+from memviz.predict.running.loops import Loops, LoopWatch
+from memviz.predict.running.materials import Materials
 from memviz.predict.script import Script
 
 _MOST_EVALUATION_BATCHES = 16

@@ -10,8 +10,8 @@ from memviz.capture import internals
 from memviz.isolation.gate import for_real
 from memviz.isolation.snapshot import Snapshot
 from memviz.isolation.tensor_specs import StorageSpec
-from memviz.predict.ghosts import Memory
-from memviz.predict.materials import Materials
+from memviz.predict.kernels.ghosts import Memory
+from memviz.predict.running.materials import Materials
 
 
 def load_as_shapes(

@@ -5,53 +5,46 @@ import functools
 import gc
 import os
 import sys
-import traceback
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
-from memviz.analysis.findings.leaks import describe_rounds
 from memviz.capture import distributed, internals
 from memviz.capture.first_steps import FirstSteps
 from memviz.capture.frames import reachable
-from memviz.capture.ledger import Span
 from memviz.capture.progress import Progress
 from memviz.capture.reach import Depth, Holdings, Reach
 from memviz.capture.tracker import Tracker
-from memviz.capture.user_code import is_user_file
-from memviz.errors import NO_TENSOR_WORK, MemvizError, TooLargeError
+from memviz.errors import NO_TENSOR_WORK, MemvizError
 from memviz.isolation.capsule import World
 from memviz.isolation.fence import fenced
 from memviz.isolation.libraries import Imports
 from memviz.isolation.snapshot import Deferred
 from memviz.isolation.tensor_specs import StorageSpec
 from memviz.levers.choices import PRECISIONS
-from memviz.predict import guards
-from memviz.predict.backend import Backend
 from memviz.predict.cuda.backend import GpuBackend
 from memviz.predict.cuda.naming import CudaUse
 from memviz.predict.cuda.on_cpu import CpuForCuda
-from memviz.predict.ghosts import Memory
+from memviz.predict.kernels.backend import Backend
+from memviz.predict.kernels.ghosts import Memory
+from memviz.predict.kernels.meter import Meter
+from memviz.predict.kernels.simulator import Simulator
 from memviz.predict.knobs import Address, Kind, Setting
 from memviz.predict.levers.precision import stored_dtype
 from memviz.predict.levers.rig import Rig
-from memviz.predict.loops import Loops, LoopWatch
-from memviz.predict.materials import Materials
-from memviz.predict.meter import Meter
 from memviz.predict.outcome import Failure, Outcome
-from memviz.predict.precedents import Follower, Precedents
-from memviz.predict.pretrained import load_as_shapes
 from memviz.predict.remarks import Remarks
-from memviz.predict.replay import Replay
+from memviz.predict.running import guards
+from memviz.predict.running.conclusion import Conclusion, Round
+from memviz.predict.running.loops import Loops, LoopWatch
+from memviz.predict.running.materials import Materials
+from memviz.predict.running.precedents import Follower, Precedents
+from memviz.predict.running.pretrained import load_as_shapes
+from memviz.predict.running.replay import Replay
+from memviz.predict.running.sizes import turn_integers
 from memviz.predict.script import Script
-from memviz.predict.simulator import Simulator
-from memviz.predict.sizes import turn_integers
-from memviz.record.trace import NO_LAYER, Layer, Trace
-
-_COMPILED_NOTE = "Compiled code is predicted as if it ran eagerly."
+from memviz.record.trace import NO_LAYER
 
 
 class _Steady(BaseException):
@@ -92,12 +85,6 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-class _Round(NamedTuple):
-    start: int
-    end: int
-    layers: tuple[Layer, ...]
-
-
 class _Run:
     def __init__(self, script: Script, setting: Setting, precedents: Precedents | None) -> None:
         self.outcome = Outcome()
@@ -131,7 +118,7 @@ class _Run:
             self._rig = Rig(script, script.tree, self._tracker, self._backend, meter)
             self.outcome.applied = self._rig.applied
         self.follower = Follower(precedents, self._tracker, self._remarks) if precedents else None
-        self._rounds: list[_Round] = []
+        self._rounds: list[Round] = []
         self._origin = self._start = 0
         self._end: int | None = None
         self._module_rows: set[int] = set()
@@ -213,7 +200,7 @@ class _Run:
         if not self._rounds:
             self._keep_first_round(world)
         if self.outcome.failure is None:
-            self._rounds.append(_Round(self._start, self._end or ledger.tick, self._tracker.rows.take_layers()))
+            self._rounds.append(Round(self._start, self._end or ledger.tick, self._tracker.rows.take_layers()))
 
     def _run_pass(self, world: World, literals: list[int]) -> None:
         __tracebackhide__ = True
@@ -231,7 +218,9 @@ class _Run:
             self.outcome.was_cut = not self._training
         except (Exception, SystemExit) as error:
             if not (self._training and isinstance(error, SystemExit) and not error.code):
-                self.outcome.failure = self._describe(error)
+                row = self._tracker.failed_row
+                layer = None if row == NO_LAYER else self._tracker.rows.all[row].path
+                self.outcome.failure = Failure.of(error, layer, self._users_error)
 
     def _keep_first_round(self, world: World) -> None:
         outcome, program = self.outcome, self._script.program
@@ -266,20 +255,6 @@ class _Run:
         tracker.is_active = True
         self._start = tracker.ledger.tick
 
-    def _describe(self, error: BaseException) -> Failure:
-        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        line = next((line for file, line in reversed(frames) if is_user_file(file)), None)
-        row = self._tracker.failed_row
-        cause: BaseException | None = error
-        while cause is not None:
-            traceback.clear_frames(cause.__traceback__)
-            if id(cause.__context__) == self._users_error:
-                cause.__context__ = None
-            cause = cause.__context__
-        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-            error = TooLargeError("The step's own code needs more memory than there is. Ask about a smaller size.")
-        return Failure(error, None if row == NO_LAYER else self._tracker.rows.all[row].path, line)
-
     def finish(self, leftovers: list[str]) -> Outcome:
         tracker, outcome = self._tracker, self.outcome
         if not outcome.failure and not self._simulator.operators and not self._training:
@@ -293,43 +268,23 @@ class _Run:
         outcome.module_paths = tracker.inventory.module_paths
         if self.follower and self.follower.match:
             return self.follower.resized_match(self._rounds[0].layers, outcome)
-        elsewhere = self._backend.close()
-        host_bytes = tracker.ledger.peak_of(elsewhere, self._origin) if self._script.levers.offload else None
-        notes = [*self._remarks.notes, *self._replay.notes]
-        if self._training and not outcome.failure:
-            notes.append(self._training.describe(os.path.basename(self._script.program.file)))
-        if outcome.was_cut:
-            notes.append("The loop in the step was followed until it repeated itself.")
-        if self._script.is_compiled or tracker.ran_compiled_code:
-            notes.append(_COMPILED_NOTE)
-        warnings = (*self._remarks.warnings, *tracker.inventory.warnings, *self._loop.warnings, *leftovers)
-
-        def build(start: int, end: int, layers: tuple[Layer, ...]) -> tuple[Trace, Span]:
-            span = tracker.ledger.span(used, start, end, elsewhere)
-            trace = tracker.rows.build_trace(layers, span, self._module_rows, measured=False)
-            return replace(trace, evidence=tracker.witness.evidence(span, start, end)), span
-
         self._simulator.mark_scores()
-        rounds = [build(*each) for each in self._rounds]
-        needs_whole = len(rounds) > 1 or (rounds and isinstance(self._backend, GpuBackend))
-        whole, span = build(*self._rounds[-1]._replace(start=self._origin)) if needs_whole else (None, None)
-        notes += describe_rounds(whole) if whole else []
-        outcome.traces = [
-            replace(
-                trace,
-                notes=tuple(notes),
-                warnings=warnings,
-                host_bytes=host_bytes,
-                whole=whole if len(rounds) > 1 else None,
-            )
-            for trace, _ in rounds
-        ]
-        if isinstance(self._backend, GpuBackend) and whole and span:
-            outcome.requests = self._backend.requests(whole, span, self._origin)
-            outcome.positions = [np.searchsorted(span.entries, each.entries) for _, each in rounds]
-        if self.follower and span and len(rounds) == 2 and not (outcome.was_cut or host_bytes):
-            self.follower.keep(outcome, [*(each.entries for _, each in rounds), span.entries], self._origin)
+        conclusion = Conclusion(tracker, self._backend, self._module_rows, self._origin)
+        host_bytes = conclusion.host_bytes() if self._script.levers.offload else None
+        warnings = [*self._remarks.warnings, *tracker.inventory.warnings, *self._loop.warnings, *leftovers]
+        entries = conclusion.fill(outcome, self._rounds, list(self._notes()), warnings, host_bytes)
+        if self.follower and len(self._rounds) == 2 and not (outcome.was_cut or host_bytes):
+            self.follower.keep(outcome, entries, self._origin)
         return outcome
+
+    def _notes(self) -> Iterator[str]:
+        yield from (*self._remarks.notes, *self._replay.notes)
+        if self._training and not self.outcome.failure:
+            yield self._training.describe(os.path.basename(self._script.program.file))
+        if self.outcome.was_cut:
+            yield "The loop in the step was followed until it repeated itself."
+        if self._script.is_compiled or self._tracker.ran_compiled_code:
+            yield "Compiled code is predicted as if it ran eagerly."
 
 
 def _backend_for(script: Script, tracker: Tracker, remarks: Remarks) -> Backend:

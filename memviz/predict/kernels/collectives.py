@@ -3,7 +3,7 @@
 from typing import Any
 
 from memviz.capture import distributed, internals
-from memviz.predict.shapes import Invocation
+from memviz.predict.kernels.shapes import Invocation
 
 
 def answer(call: Invocation) -> Any:

@@ -10,12 +10,12 @@ from memviz.capture import internals
 from memviz.capture.ledger import Ledger
 from memviz.capture.tensors import storages_of
 from memviz.errors import MemvizError, TooLargeError
-from memviz.predict import shapes, values
-from memviz.predict.ghosts import Layout, Memory
-from memviz.predict.guards import UNCOPIED_MODEL
-from memviz.predict.operators import Arguments, Keywords, Operator, flatten
+from memviz.predict.kernels import shapes, values
+from memviz.predict.kernels.ghosts import Layout, Memory
+from memviz.predict.kernels.operators import Arguments, Keywords, Operator, flatten
+from memviz.predict.kernels.rules import Call, Rule
 from memviz.predict.remarks import Remarks
-from memviz.predict.rules import Call, Rule
+from memviz.predict.running.guards import UNCOPIED_MODEL
 from memviz.record.trace import Phase
 
 _MOST_BYTES_ON_ZEROS = 2**30

@@ -13,11 +13,11 @@ from memviz.capture.tensors import storages_of
 from memviz.capture.tracker import Tracker
 from memviz.capture.user_code import is_own_file
 from memviz.errors import MemvizError, TooLargeError
-from memviz.predict import collectives, shapes
-from memviz.predict.backend import Backend
-from memviz.predict.evaluator import Evaluator
-from memviz.predict.meter import Meter
-from memviz.predict.operators import Arguments, Operator, flatten
+from memviz.predict.kernels import collectives, shapes
+from memviz.predict.kernels.backend import Backend
+from memviz.predict.kernels.evaluator import Evaluator
+from memviz.predict.kernels.meter import Meter
+from memviz.predict.kernels.operators import Arguments, Operator, flatten
 from memviz.predict.remarks import Remarks
 from memviz.record.evidence import Mark
 

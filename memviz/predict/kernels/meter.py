@@ -5,8 +5,8 @@ from typing import Any
 from torch.utils import flop_counter
 
 from memviz.levers.applied import Work
-from memviz.predict.operators import flatten
-from memviz.predict.shapes import Invocation
+from memviz.predict.kernels.operators import flatten
+from memviz.predict.kernels.shapes import Invocation
 
 _LOOK_UPS = frozenset({"aten::embedding", "aten::index", "aten::index_select", "aten::gather"})
 _RECURRENT = {

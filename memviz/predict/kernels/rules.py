@@ -14,9 +14,9 @@ from torch import Tensor
 from memviz.devices import cpu
 from memviz.devices.cuda.kernel import format_of
 from memviz.isolation.tensor_specs import MOST_KNOWN_ELEMENTS
-from memviz.predict import shapes
-from memviz.predict.ghosts import Layout, Memory
-from memviz.predict.operators import Arguments, Keywords, Operator
+from memviz.predict.kernels import shapes
+from memviz.predict.kernels.ghosts import Layout, Memory
+from memviz.predict.kernels.operators import Arguments, Keywords, Operator
 from memviz.predict.remarks import Remarks
 
 _GUESSED_SCALAR = (

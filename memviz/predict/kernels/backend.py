@@ -11,12 +11,12 @@ from memviz.capture.events import kernel_key
 from memviz.capture.reach import Holdings
 from memviz.capture.tracker import Tracker
 from memviz.devices import cpu
-from memviz.predict.ghosts import Memory
-from memviz.predict.operators import Operator, flatten
+from memviz.predict.kernels.ghosts import Memory
+from memviz.predict.kernels.operators import Operator, flatten
+from memviz.predict.kernels.rules import CPU_RULES, Rule
+from memviz.predict.kernels.scratch import Scaled, Scratch
+from memviz.predict.kernels.shapes import Invocation
 from memviz.predict.remarks import Remarks
-from memviz.predict.rules import CPU_RULES, Rule
-from memviz.predict.scratch import Scaled, Scratch
-from memviz.predict.shapes import Invocation
 from memviz.record.evidence import Mark
 from memviz.record.trace import Phase
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from memviz.errors import MemvizError, TooLargeError
-from memviz.predict.anchor import TIME_LOOP, Anchor, find_anchor, main_calls
-from memviz.predict.guesses import Guess, Guesser
+from memviz.predict.axes.anchor import TIME_LOOP, Anchor, find_anchor, main_calls
+from memviz.predict.axes.candidates import Candidates, Plan
+from memviz.predict.axes.guesses import Guess, Guesser
 from memviz.predict.knobs import Kind, Knob, Setting, Turn, rescale
 from memviz.predict.outcome import Outcome
-from memviz.predict.plans import Candidates, Plan
 from memviz.record.trace import Trace
 
 NOUNS = {"batch": "batch size", "seq": "sequence length"}

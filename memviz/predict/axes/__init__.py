@@ -1,0 +1,1 @@
+"""Finding what sets the batch size and the sequence length."""

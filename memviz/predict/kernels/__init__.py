@@ -1,0 +1,1 @@
+"""Answering each of PyTorch's operators from shapes alone."""

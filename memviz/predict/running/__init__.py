@@ -1,0 +1,1 @@
+"""One run of a step on shapes, from its starting tensors to its traces."""
