@@ -125,6 +125,7 @@ def test_an_interrupt_at_any_call_leaves_everything_as_it_was(design, fraction, 
         sys.settrace(on_call)
         try:
             profile.what_if(batch=batch, **changes)
+            assert limit is None or count < limit
         except KeyboardInterrupt:
             pass
         finally:

@@ -60,6 +60,9 @@ class Simulator(internals.SimulationMode):
         self._limit = min(self._runaway_at or MOST_OPERATORS, MOST_OPERATORS)
         self._backend.start_round()
 
+    def refuse_operators(self) -> None:
+        self._limit = 0
+
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         if types and types != _PLAIN and any(hasattr(kind, "__tensor_flatten__") for kind in types):

@@ -5,7 +5,7 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from memviz.capture import distributed, internals
 from memviz.capture.first_steps import FirstSteps
 from memviz.capture.frames import reachable
+from memviz.capture.patching import patched
 from memviz.capture.progress import Progress
 from memviz.capture.reach import Depth, Holdings, Reach
 from memviz.capture.tracker import Tracker
@@ -59,7 +60,7 @@ def rerun(script: Script, setting: Setting, rounds: int, precedents: Precedents 
     with _without_collection():
         run = _Run(script, setting, precedents)
         try:
-            with fenced(script.capsule.global_state, run.imports):
+            with _keeping_interrupts(run.abandon), fenced(script.capsule.global_state, run.imports):
                 run.execute(rounds, exactly)
                 gc.collect(1)  # The copies' finalizers must run behind the fence too.
             leftovers = (
@@ -83,6 +84,24 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _keeping_interrupts(abandon: Callable[[], None]) -> Iterator[None]:
+    """Python drops an interrupt that lands in a finalizer. The run would go on, without the free that it missed."""
+    report, interrupts = sys.unraisablehook, []
+
+    def on_dropped(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            interrupts.append(True)
+            abandon()
+        else:
+            report(dropped)
+
+    with patched(sys, "unraisablehook", on_dropped):
+        yield
+    if interrupts:
+        raise KeyboardInterrupt
 
 
 class _Run:
@@ -122,6 +141,9 @@ class _Run:
         self._origin = self._start = 0
         self._end: int | None = None
         self._module_rows: set[int] = set()
+
+    def abandon(self) -> None:
+        self._simulator.refuse_operators()
 
     def execute(self, rounds: int, exactly: bool) -> None:
         with self._opened() as world:
