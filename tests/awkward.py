@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 COMMON = """
 from tests.models import blocks
 model = blocks(64)
@@ -24,6 +26,15 @@ class Case(NamedTuple):
         return (COMMON + self.setup + OPTIMIZER).replace("{batch}", str(batch))
 
 
+# Defined once, since PyTorch can crash on calling an operator that has since been defined again.
+@torch.library.custom_op("awkward::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([x, x], 1)
+
+
+twice.register_fake(lambda x: x.new_empty(len(x), 2 * x.shape[1]))
+twice.register_autograd(lambda context, gradient: gradient[:, :64] + gradient[:, 64:])
+
 _CUBE = """
 class Cube(torch.autograd.Function):
     @staticmethod
@@ -33,13 +44,6 @@ class Cube(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         return 3 * context.saved_tensors[1] * gradient
-"""
-_OPERATOR = """
-@torch.library.custom_op("awkward::twice", mutates_args=())
-def twice(x: torch.Tensor) -> torch.Tensor:
-    return torch.cat([x, x], 1)
-twice.register_fake(lambda x: x.new_empty(len(x), 2 * x.shape[1]))
-twice.register_autograd(lambda context, gradient: gradient[:, :64] + gradient[:, 64:])
 """
 _IMAGES = """
 model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3))
@@ -76,7 +80,7 @@ CASES = {
     "TorchScript, traced": Case("model = torch.jit.trace(model, x)", refusal="TorchScript"),
     "a scripted function": Case("gate = torch.jit.CompilationUnit('def f(x):\\n    return x * x.sigmoid()\\n').f", STEP.replace("model(x)", "gate(model(x))")),
     "a custom autograd function": Case(_CUBE, STEP.replace("model(x)", "Cube.apply(model(x))")),
-    "a custom operator": Case(_OPERATOR, STEP.replace("model(x)", "twice(model(x))")),
+    "a custom operator": Case("from tests.awkward import twice", STEP.replace("model(x)", "twice(model(x))")),
     "double backward": Case("", _PENALTY + UPDATE),
     "torch.func": Case(_PER_EXAMPLE, "slopes = torch.func.vmap(torch.func.grad(loss_of), (None, 0))(weights, x)", "torch.func"),
     "inference_mode": Case("", "with torch.inference_mode():\n    y = model(x)"),
