@@ -133,3 +133,14 @@ def test_a_function_without_arguments_has_its_axes_inferred():
     notebook = Notebook(Idiom(DECODER + TOKENS, "").at((12, 40))[0] + idioms.loop("def step():", LM_STEP))
     predicted = memviz.profile(notebook["step"]).what_if(batch=30, seq=64)
     assert predicted.peak_bytes == pytest.approx(true_peak(IDIOMS["earlier tensors"], (30, 64)), rel=0.02)
+
+
+def test_edges_that_stay_as_the_nodes_grow_are_warned_of():
+    setup = """
+class Graph(nn.Linear):
+    def forward(self, nodes, edges):
+        return torch.zeros_like(nodes).index_add(0, edges[1], super().forward(nodes[edges[0]]))
+model, nodes, edges = Graph(16, 16), torch.randn(100, 16), torch.randint(100, (2, 700))
+"""
+    larger = Notebook(setup).profile("model(nodes, edges).sum().backward()").what_if(batch=200)
+    assert any("(2, 700)" in warning for warning in larger.warnings)

@@ -188,3 +188,27 @@ def test_a_saved_what_if_keeps_its_changes(profile, tmp_path):
     loaded = memviz.load(tmp_path / "step.memviz")
     assert loaded.host_bytes == changed.host_bytes > 0
     assert "offload optimizer" in str(loaded).splitlines()[0]
+
+
+def test_the_code_keeps_the_steps_own_autocast_and_scaler():
+    setup = f"{SETUP}loss_scale = torch.amp.GradScaler('cpu')\n"
+    passes = "with torch.autocast('cpu', torch.float16):\n    loss = compute_loss(x)\nloss_scale.scale(loss).backward()"
+    code = Notebook(setup).profile(passes).what_if(accumulate=2).code
+    whole, split = Notebook(setup + passes), Notebook(f"{setup}{code}\nforward_and_backward(compute_loss, x)")
+    torch.testing.assert_close(*(each["model"][3][2].bias.grad for each in (split, whole)), rtol=0.02, atol=0.05)
+    assert 'torch.autocast("cpu", dtype=torch.float16)' in code
+
+
+def test_the_code_reaches_a_model_and_an_optimizer_inside_other_objects():
+    setup = f"{SETUP}import types\njob = types.SimpleNamespace(nets={{'a': model}}, opt=optimizer)"
+    notebook = Notebook(f"{setup}\ndel model, optimizer")
+    profile = notebook.profile("job.nets['a'](x).sum().backward()\njob.opt.step()")
+    notebook.run(profile.what_if(freeze="a.0", optimizer=torch.optim.RMSprop).code)
+    assert type(notebook["job"].opt) is torch.optim.RMSprop
+    assert not notebook["job"].nets["a"][0][0].weight.requires_grad
+
+
+def test_a_precision_warns_just_where_the_cpu_adds_scratch_space_to_products(profile):
+    left, right = torch.ones(2, 256, 256, dtype=torch.bfloat16)
+    has_scratch = allocator_peak(lambda: lambda: left @ right) > left.nbytes
+    assert has_scratch == any("matrix products" in each for each in profile.what_if(precision="bf16-true").warnings)

@@ -7,8 +7,9 @@ import pytest
 
 import memviz
 from memviz.cli.main import main
+from tests.notebooks import Notebook
 from tests.ranks import run_cases, torchrun
-from tests.test_levers import recorded
+from tests.test_levers import CELL, SETUP, recorded
 
 WEIGHTS = 4 * (17 * 256 + 8 * 257 * 256 + 257 * 10)
 UNEVEN_JOB = """
@@ -64,3 +65,11 @@ def test_a_job_gives_a_profile_for_each_rank_and_compares_them(tmp_path, capsys)
 def test_comparing_one_profile_outside_a_job_is_refused():
     with pytest.raises(memviz.MemvizError, match="no process group"):
         memviz.compare_ranks(recorded("MLP"))
+
+
+@pytest.mark.parametrize("extra", ["", "nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n"])
+def test_fsdp_keeps_offloaded_state_on_the_host(extra):
+    profile = Notebook(SETUP).profile(CELL.replace("optimizer.step", f"{extra}optimizer.step"))
+    changed = profile.what_if(device="A100", gpus=2, parallel="fsdp", offload="optimizer")
+    assert changed.layers["optimizer"].sum() == 0
+    assert changed.host_bytes >= 4 * (8 * 257 * 256 * 4) / 2  # Half of the weights, gradients and two moments.

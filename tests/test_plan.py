@@ -72,3 +72,9 @@ def test_the_fewest_gpus_fit_and_one_fewer_do_not(profile):
     peaks = [small.what_if(gpus=each, parallel="fsdp").peak_bytes for each in (count, count - 1)]
     assert peaks[0] <= budget < peaks[1]
     assert (small.min_gpus("1GiB"), profile.min_gpus(budget)) == (1, 0)
+
+
+def test_micro_batches_alter_the_mathematics_of_a_contrastive_loss():
+    cell = "y = model(x)\nF.cross_entropy(y @ y.T, torch.arange(len(y))).backward()\nmodel.zero_grad()"
+    plan = Notebook(SETUP).profile(cell).plan(10 * MIB)
+    assert {way.keeps_math for way in plan.itertuples() if "accumulate" in way.changes} == {False}

@@ -166,6 +166,12 @@ def unfolds_convolution(image: torch.Tensor, weight: torch.Tensor, *options: Any
     return bool(_C._select_conv_backend(image, weight, None, *options, None) == _C._ConvBackend.Slow2d)
 
 
+def has_onednn_products(dtype: torch.dtype) -> bool:
+    """Whether this CPU gives its 16-bit matrix products to oneDNN."""
+    name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
+    return name is not None and torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
+
+
 def attention_order() -> list[SDPBackend]:
     return [SDPBackend(number) for number in _C._get_sdp_priority_order()]
 

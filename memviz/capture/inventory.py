@@ -35,6 +35,8 @@ class Inventory:
     def __init__(self, ledger: Ledger, rows: Rows, post: Post) -> None:
         self.used: set[Hashable] = set()
         self.warnings: dict[str, None] = {}
+        self.labels: dict[str, str] = {}
+        """The way from the step to each model and optimizer that is older than it, by path."""
         self.has_meta_parameters = self.has_shards = self.has_scripted_model = False
         self.buckets = Buckets(ledger, rows, post)
         self._ledger, self._rows, self._post = ledger, rows, post
@@ -58,9 +60,11 @@ class Inventory:
                 self._helper_names[id(module)] = _variable_name(label)
             else:
                 self._add_model(module, _variable_name(label), NO_LAYER, ("model", number))
+                self.labels[self._rows.all[self._modules[id(module)][1]].path] = label
                 model_labels.append(f"{label}.")
         for number, (label, optimizer) in enumerate(holdings.optimizers):
             self._add_optimizer(optimizer, _variable_name(label), ("optimizer", number))
+            self.labels[self._rows.all[self._optimizers[id(optimizer)][1]].path] = label
         in_models = {id(tensor) for tensor, *_ in self._model_claims()}
         trained = {id(parameter) for _, optimizer in holdings.optimizers for parameter in _parameters(optimizer)}
         loose = [

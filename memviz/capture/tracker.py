@@ -113,8 +113,8 @@ class Tracker:
     def name_of(self, owner: nn.Module | Optimizer) -> str:
         """Return the path of a model or optimizer that the step is about to use."""
         if isinstance(owner, Optimizer):
-            return self.rows.all[self.inventory.use_optimizer(owner, _find_variable)].path
-        return self.rows.all[self.inventory.use_module(owner, NO_LAYER, _find_variable)].path
+            return self.rows.all[self.inventory.use_optimizer(owner, find_variable)].path
+        return self.rows.all[self.inventory.use_module(owner, NO_LAYER, find_variable)].path
 
     def locate_caller(self) -> None:
         self.locate(sys._getframe(), internals.next_sequence_number())
@@ -182,7 +182,7 @@ class Tracker:
                 return False
             self.locate(sys._getframe(), number)
         parent = self._modules[-1][0] if self._modules else NO_LAYER
-        row = self.inventory.use_module(module, parent, _find_variable)
+        row = self.inventory.use_module(module, parent, find_variable)
         if not self._backward_depth:
             self.progress.enter_module(module, self.rows.all[row].path, args, kwargs, is_outermost)
         self._witness_call(module, row, number if is_outermost else None)
@@ -276,7 +276,7 @@ class Tracker:
         if not self._is_watching():
             return None
         self.locate(sys._getframe(), internals.next_sequence_number())
-        row = self.inventory.use_optimizer(optimizer, _find_variable)
+        row = self.inventory.use_optimizer(optimizer, find_variable)
         self._count_call(row)
         if not self._ran_module_since_backward and self._number_at_rest == internals.next_sequence_number():
             self._post(self.ledger.extend_optimizer_phase_back)
@@ -316,7 +316,7 @@ for _method in (Tracker._enter_module, Tracker._leave_module):
     internals.hide_from_compiler(_method.__code__, callees_too=True)
 
 
-def _find_variable(value: Any) -> str | None:
+def find_variable(value: Any) -> str | None:
     """Return the name of a global that holds the value. Reading a frame's locals would keep them alive."""
     for frame in user_frames(sys._getframe()):
         for name, candidate in frame.f_globals.items():

@@ -33,6 +33,12 @@ class Applied:
     optimizers: list[OptimizerFacts] = field(default_factory=list)
     caches: list[str] = field(default_factory=list)
     """The modules whose key-value cache had to be switched off."""
+    expressions: dict[str, str] = field(default_factory=dict)
+    """How the step reaches each model and optimizer that it keeps inside something else, by path."""
+    own_autocast: str | None = None
+    """The dtype of an autocast that the step enters itself."""
+    own_scaler: str | None = None
+    """The variable of a gradient scaler that the step uses itself, or "" if no variable holds it."""
     has_batch_statistics: bool = False
     has_float32_weights: bool = False
     splits_tensors: bool = False

@@ -1,6 +1,7 @@
 """The PyTorch code that pulls the levers for real."""
 
 import keyword
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +10,7 @@ from memviz.levers.blocks import ModuleTree, is_within
 from memviz.levers.choices import OPTIMIZERS, PRECISIONS, Levers
 
 _ADAMW_SETTINGS = ("params", "lr", "betas", "eps", "weight_decay")
+_NESTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*|\[\d+\]|\['[\w -]*'\])+")
 _ON_THE_HOST = """\
 def step_on_the_host(optimizer):  # The optimizer gets twins of the weights, and keeps its state beside them.
     pairs = []
@@ -94,7 +96,7 @@ class _Writer:
         if steps_on_the_host:
             yield _ON_THE_HOST
         for facts in self._applied.optimizers:
-            name = _variable(facts.name, facts.constructor.rpartition(".")[2], "optimizer")
+            name = self._variable(facts.name, facts.constructor.rpartition(".")[2], "optimizer")
             if levers.optimizer or levers.parallel == "fsdp":
                 yield from self._new_optimizer(name, facts)
             elif self._casts or levers.freeze:
@@ -114,28 +116,34 @@ class _Writer:
             keys = _ADAMW_SETTINGS if keeps_settings else _ADAMW_SETTINGS[:2]
             yield f"groups = [{{key: group[key] for key in {keys}}} for group in {name}.param_groups]"
         if callable(chosen):
-            constructor, options = _variable(getattr(chosen, "__name__", ""), "", "make_optimizer"), ""
+            constructor, options = _callable_name(chosen), ""
         elif chosen:
             constructor = OPTIMIZERS[chosen].constructor
             options = "".join(f", {key}={value}" for key, value in OPTIMIZERS[chosen].options.items())
         else:
             constructor, options = facts.constructor, facts.options and f", {facts.options}"
-        yield f"{name} = {constructor}({weights}{options})  # Make any scheduler again."
+        yield f"{name} = {constructor}({weights}{options})  # Give it to what held the old one, such as a scheduler."
 
     def step(self, batch: int | None) -> Iterator[str]:
-        count, contexts, loss = self._levers.accumulate, [], "loss"
+        count, applied, contexts = self._levers.accumulate, self._applied, []
         if self._precision and self._precision.is_mixed:
             contexts.append(f'torch.autocast("{self._device}", dtype=torch.{self._precision.dtype})')
         if "activations" in self._levers.offload:
             contexts.append("torch.autograd.graph.save_on_cpu(pin_memory=True)")
         if count == 1 and not contexts:
             return
-        if count > 1:
-            loss = f"(loss / {count})"
-        if self._levers.precision == "16-mixed":
+        if applied.own_autocast and not self._precision:
+            contexts.insert(0, f'torch.autocast("{self._device}", dtype={applied.own_autocast})')
+        loss, scaler = f"(loss / {count})" if count > 1 else "loss", applied.own_scaler
+        if scaler is None and self._levers.precision == "16-mixed":
             yield "# In place of optimizer.step(), call scaler.step(optimizer) and scaler.update()."
             yield f'scaler = torch.amp.GradScaler("{self._device}")'
-            loss = f"scaler.scale({loss.strip('()')})"
+        elif scaler is not None and self._levers.precision == "16-mixed":
+            yield "# Your gradient scaler must be enabled."
+        if scaler is not None or self._levers.precision == "16-mixed":
+            loss = f"{scaler or 'scaler'}.scale({loss.strip('()')})"
+        if len(applied.optimizers) > 1:
+            yield "# The step has several optimizers. Call this once for each loss, before the update that it is for."
         splits = count > 1 and self._applied.splits_tensors
         lines = [f"loss = compute_loss(*{'part' if splits else 'batch'})"]
         if contexts:
@@ -149,7 +157,8 @@ class _Writer:
                 f"for _ in range({count}):  # compute_loss draws a new batch of {size} each time.",
                 *_indented(lines),
             ]
-        yield "def forward_and_backward(compute_loss, *batch):  # Call it in place of those passes in your step."
+        parameters = "compute_loss, *batch" + ", scaler" * (scaler == "")
+        yield f"def forward_and_backward({parameters}):  # Call it in place of those passes in your step."
         yield from _indented(lines)
 
     def _for_each(self, paths: Sequence[str], variable: str, statement: str) -> Iterator[str]:
@@ -181,10 +190,16 @@ class _Writer:
         parent, _, name = path.rpartition(".")
         if parent not in self._modules.layers:
             is_only_model = len(self._applied.models) == 1
-            return _variable(path, self._modules.layers[path].type if is_only_model else "", "model")
+            return self._variable(path, self._modules.layers[path].type if is_only_model else "", "model")
         if self._is_indexed(path):
             return f"{self._module(parent)}[{name}]"
         return self._module(parent) + (f".{name}" if _is_identifier(name) else f".get_submodule({name!r})")
+
+    def _variable(self, path: str, type_name: str, otherwise: str) -> str:
+        """A row is named after the last word of the way to it, or after its class when no way was found."""
+        if _NESTED.fullmatch(way := self._applied.expressions.get(path, "")):
+            return way
+        return path if _is_identifier(path) and path != type_name else otherwise
 
 
 def sharded_blocks(modules: ModuleTree, roots: Sequence[str]) -> list[str]:
@@ -193,9 +208,9 @@ def sharded_blocks(modules: ModuleTree, roots: Sequence[str]) -> list[str]:
     return [block for block in blocks if block not in roots and any(is_within(block, root) for root in roots)]
 
 
-def _variable(name: str, type_name: str, otherwise: str) -> str:
-    """A row is named after its class when no variable was found for it."""
-    return name if _is_identifier(name) and name != type_name else otherwise
+def _callable_name(function: object) -> str:
+    name, module = getattr(function, "__name__", ""), str(getattr(function, "__module__", ""))
+    return "torch.optim." * module.startswith("torch.optim.") + name if _is_identifier(name) else "make_optimizer"
 
 
 def _is_identifier(name: str) -> bool:

@@ -56,6 +56,7 @@ class _Planner:
         self._trains = highest(self._start.trace, [Category.GRADIENTS]) > 0
         self._blocks = bench.tree.repeated_blocks() if self._trains else ()
         self._batch = bench.batch if self._trains else None
+        self._examples_meet = self._start.applied.has_batch_statistics or (self._trains and bench.is_batch_in_doubt)
 
     def ways(self) -> list[Attempt]:
         if self._start.fits:
@@ -97,7 +98,7 @@ class _Planner:
         return (
             changes.keys().isdisjoint({"precision", "freeze", "gpus"})
             and changes.get("optimizer", "adamw-fused") == "adamw-fused"
-            and not ("accumulate" in changes and way.applied.has_batch_statistics)
+            and not ("accumulate" in changes and self._examples_meet)
         )
 
     def _attempt(self, changes: Changes) -> Attempt | None:
@@ -127,7 +128,10 @@ class _Planner:
         return self._turn(start, notches.checkpoints(start.trace, blocks, self._levers.checkpoint))
 
     def _accumulated(self, start: Attempt) -> Attempt:
-        return self._turn(start, notches.micro_batches(start.trace, self._batch or 1, self._levers.accumulate))
+        way = self._turn(start, notches.micro_batches(start.trace, self._batch or 1, self._levers.accumulate))
+        # Smaller batches do less arithmetic in all only if some of it is for pairs, as in a contrastive loss.
+        self._examples_meet |= way.applied.work.flops < start.applied.work.flops
+        return way
 
     def _with_fewest_checkpoints(self, way: Attempt) -> Attempt:
         """Another lever may have made some of them needless."""

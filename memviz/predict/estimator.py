@@ -207,7 +207,7 @@ class Estimator:
             raise TooLargeError(str(failure.error))
         if failure and not outcome.traces:
             if run.levers:
-                self._outcome(_Run(run.moved, gpu))  # The size may be what it cannot take.
+                self._check_sizes_alone(run)
                 if isinstance(failure.error, MemvizError):
                     raise MemvizError(str(failure.error))
                 raise MemvizError(f"With {run.levers} the step fails {failure}. {conditions.cure(run.levers, failure)}")
@@ -217,6 +217,15 @@ class Estimator:
             raise SizeRejectedError(f"The step cannot take {asked}: it fails {failure}. Ask about a size that it can.")
         self._check_model_input(outcome, sizes, asked)
         return outcome
+
+    def _check_sizes_alone(self, run: _Run) -> None:
+        try:
+            self._outcome(_Run(run.moved, run.gpu))
+        except SizeRejectedError as error:
+            if run.levers.accumulate == 1:
+                raise
+            count = run.levers.accumulate
+            raise SizeRejectedError(f"accumulate={count} divides the batch by {count}. {error}") from None
 
     def _check_model_input(self, outcome: Outcome, sizes: Mapping[str, int], asked: str) -> None:
         """Refuse to answer when the step crops or pads its way back to another size."""

@@ -38,6 +38,10 @@ class Trials:
         return self._start.sizes.get("batch") or self._estimator.size("batch")
 
     @property
+    def is_batch_in_doubt(self) -> bool:
+        return self._estimator.size("batch") is not None and bool(self._estimator.axis("batch").warnings)
+
+    @property
     def has_bfloat16(self) -> bool:
         return self._start.target.gpu is None or self._start.target.gpu.capability >= (8, 0)
 

@@ -170,7 +170,11 @@ class AxisFinder:
                         targets.append(axis.size // 2)
                     continue
                 if self._keeps_promise(axis, target, probe):
-                    warnings = (*self._inputs_left_behind(axis, probe), *self._steep_growth(axis, target, probe))
+                    warnings = (
+                        *self._inputs_left_behind(axis, probe),
+                        *self._edges_left_behind(axis, probe),
+                        *self._steep_growth(axis, target, probe),
+                    )
                     yield _Accepted(replace(axis, warnings=warnings), target, probe)
                 break
 
@@ -196,6 +200,16 @@ class AxisFinder:
             fixed = (old for old, new in pairs if old.shapes == new.shapes and old.shapes[0][0] > 1)
             for call in list(fixed)[:1]:
                 yield f"The input of shape {call.shapes[0]} to {call.layer} does not move with the batch size."
+
+    def _edges_left_behind(self, axis: Axis, probe: Outcome) -> Iterator[str]:
+        """A graph's edges come as two rows of node numbers, and nothing says how many more nodes would bring."""
+        old, new = ((*main_calls(each.calls), None)[0] for each in (self._baseline, probe))
+        if axis.name == "batch" and old and new and len(old.shapes[0]) == 2 and old.shapes[0] != new.shapes[0]:
+            for shape in [each for each in old.shapes if each in new.shapes and each[:-1] == (2,)][:1]:
+                yield (
+                    f"The input of shape {shape} to {old.layer} does not move with the batch size. "
+                    "If it lists a graph's edges, this is for other nodes with the same edges."
+                )
 
     def _steep_growth(self, axis: Axis, target: int, probe: Outcome) -> Iterator[str]:
         anchor = self._anchor

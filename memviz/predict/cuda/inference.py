@@ -41,7 +41,10 @@ def common_home(memory: SplitMemory, call: Invocation, *, is_in_plain_code: bool
     loose = [(each, home) for each, home in zip(operands, homes, strict=True) if home is not GPU and each.dim()]
     if not loose:
         return GPU if GPU in homes else homes[0]
-    is_on_gpu = any(home is GPU and each.numel() for each, home in zip(operands, homes, strict=True))
+    on_gpu = [each for each, home in zip(operands, homes, strict=True) if home is GPU and each.numel()]
+    # Clipping and unscaling send their factor to the gradients' device, which reads as a move to the GPU.
+    scales_on_host = call.operator.written and homes[0].root().is_host and not any(each.dim() for each in on_gpu)
+    is_on_gpu = bool(on_gpu) and not scales_on_host
     if not (is_on_gpu or memory.is_gpu_code or any(home.root().is_host for _, home in loose)):
         # A model's work is no preparation of data, whatever is passed to `.to` later.
         is_on_gpu = not is_in_plain_code or (torch.is_grad_enabled() and any(each.requires_grad for each in operands))

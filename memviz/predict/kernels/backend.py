@@ -22,6 +22,11 @@ from memviz.record.trace import Phase
 
 _SCRATCH_ADDRESS = -1
 _CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
+_PRODUCT_SCRATCH = (
+    "On this CPU, 16-bit matrix products take scratch space that only a real run at that precision shows. "
+    "It is left out, so the real peak is higher. A GPU has none of it."
+)
 _OTHER_PRECISION = (
     "On the CPU, convolution and LSTM kernels take other scratch space at another precision, which only a real run "
     "shows. It is scaled from the measured one."
@@ -85,6 +90,8 @@ class Backend:
         elif size is None:
             if name in cpu.UNSEEN_SCRATCH and (self._scratch is None or self.has_new_precision):
                 self._remarks.warn(_UNSEEN_SCRATCH if self._scratch is None else _OTHER_PRECISION)
+            elif self.has_new_precision and name in _PRODUCTS and internals.has_onednn_products(results.dtype):
+                self._remarks.warn(_PRODUCT_SCRATCH)
             size, is_guess = self._recorded_scratch(call, results) or (0, False)
         if size:
             self._ledger.allocate(_SCRATCH_ADDRESS, size)

@@ -37,6 +37,8 @@ def notes(levers: Levers, applied: Applied, *, is_on_gpu: bool) -> Iterator[str]
         yield optimizers.EIGHT_BIT_NOTE
     if levers.accumulate > accumulation.SIMULATED_MICRO_BATCHES:
         yield accumulation.NOTE.format(levers.accumulate)
+    if levers.accumulate > 1:
+        yield "Micro-batches keep the mathematics only if the loss is a mean over examples that do not meet."
     if levers.accumulate > 1 and applied.has_batch_statistics:
         yield "Batch norm sees each micro-batch by itself, so accumulating changes what the model computes."
     if levers.parallel == "fsdp" and str(levers.precision).endswith("mixed") and not applied.can_gather_in_16_bits:
@@ -51,6 +53,8 @@ def cure(levers: Levers, failure: Failure) -> str:
         return "Nothing is left to train: freeze fewer layers."
     if levers.checkpoint and "inplace operation" in message:
         return "A checkpointed layer must not overwrite its input: checkpoint the block around it."
+    if "optimizer" in levers.offload and "No inf checks" in message:
+        return "The step's gradient scaler needs the gradients on the GPU: drop it, and use bfloat16."
     if levers.parallel == "ddp" and "finished reduction" in message:
         return "Some weights get no gradient: freeze them, or use parallel='fsdp'."
     return "It would fail so for real too, unless that part of the step is changed to suit."

@@ -24,6 +24,7 @@ from memviz.predict.kernels.backend import Backend
 from memviz.predict.kernels.meter import Meter
 from memviz.predict.levers import optimizers, parallel
 from memviz.predict.levers.accumulation import SIMULATED_MICRO_BATCHES, Accumulation
+from memviz.predict.levers.own_precision import noting_own_precision
 from memviz.predict.levers.precision import Casting, cast_model, stored_dtype
 from memviz.predict.script import Script
 
@@ -61,6 +62,7 @@ class Rig:
                 self._intercept(optimizer)
 
         with contextlib.ExitStack() as stack:
+            stack.enter_context(noting_own_precision(self.applied, self._tracker))
             for part in (self._casting, self._accumulation, self._rank):
                 stack.enter_context(part.installed() if part else contextlib.nullcontext())
             stack.enter_context(patched(*internals.MODULE_CALL, self._wrap_call(getattr(*internals.MODULE_CALL))))
@@ -75,6 +77,7 @@ class Rig:
     def set_up(self) -> None:
         inventory = self._tracker.inventory
         modules = inventory.modules()
+        self.applied.expressions = dict(inventory.labels)
         for path in self._tree.roots:
             if path in modules:
                 self._change_model(path, modules[path])
