@@ -22,6 +22,8 @@ def assert_same_weights_as_without_memviz(notebook, case):
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_right_or_says_why_not(name):
+    if "script" in name.lower() and not hasattr(torch.jit, "script"):
+        pytest.skip("this release of torch has dropped TorchScript")
     case = CASES[name]
     notebook = Notebook(case.at(256))
     profile = notebook.profile(case.cell, steps=2)

@@ -253,3 +253,21 @@ x = torch.ones(int(open("size.txt").read()))
     assert [(each.name, each.read_text()) for each in tmp_path.glob("*/*") if "torch" not in each.name] == [
         ("size.txt", "1")
     ]
+
+
+@pytest.mark.parametrize(
+    ("interrupt", "reached"),
+    [
+        ("signal.raise_signal(2)", b""),
+        ("weakref.finalize(set(), signal.raise_signal, 2)", b"reached"),  # Python drops what a finalizer raises.
+    ],
+)
+def test_an_interrupt_ends_a_what_if_at_once_or_at_the_next_operator(interrupt, reached):
+    reader, writer = os.pipe()
+    cell = f"x = torch.ones(4, 8)\nif len(x) == 5:\n    {interrupt}\n    os.write({writer}, b'reached')\n"
+    profile = Notebook("import os, signal, weakref\nmodel = nn.Linear(8, 8)").profile(f"{cell}model(x)")
+    with pytest.raises(KeyboardInterrupt):
+        profile.what_if(batch=5)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        assert pipe.read() == reached

@@ -1,6 +1,7 @@
 """What holds for any small network."""
 
 import copy
+import signal
 import sys
 
 import pytest
@@ -113,6 +114,8 @@ def test_an_interrupt_at_any_call_leaves_everything_as_it_was(design, fraction, 
     profile.what_if(**changes)
     weights, random_state, hooks = copy.deepcopy(model.state_dict()), torch.get_rng_state(), hooks_left()
 
+    kept = []
+
     def calls_made(batch, limit):
         count = 0
 
@@ -120,14 +123,14 @@ def test_an_interrupt_at_any_call_leaves_everything_as_it_was(design, fraction, 
             nonlocal count
             count += 1
             if count == limit:
-                raise KeyboardInterrupt
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)  # As Python does when the signal arrives.
 
         sys.settrace(on_call)
         try:
             profile.what_if(batch=batch, **changes)
             assert limit is None or count < limit
-        except KeyboardInterrupt:
-            pass
+        except KeyboardInterrupt as interrupt:
+            kept.append(interrupt)  # As IPython keeps it, with its frames.
         finally:
             sys.settrace(None)
         return count
@@ -137,4 +140,5 @@ def test_an_interrupt_at_any_call_leaves_everything_as_it_was(design, fraction, 
     assert torch.equal(torch.get_rng_state(), random_state)
     assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == (True, False)
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    step(2, 8)
     assert profile.what_if(batch=5, **changes).peak_bytes < profile.what_if(batch=50, **changes).peak_bytes

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
+from memviz.capture.patching import patched
 from memviz.errors import MemvizError
 
 OLDEST_TORCH = "2.11.0a0"
@@ -97,6 +98,16 @@ class SimulationMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # Nothing compiles during a simulation, and the default guard costs a wrapper per operator.
         return False
+
+
+@contextlib.contextmanager
+def simulation_as_no_fake_mode() -> Iterator[None]:
+    """From torch 2.16, `torch.load` and `DTensor` take whatever has the place of fake tensors' mode for that mode."""
+    find = torch._guards.active_fake_mode
+    with patched(
+        torch._guards, "active_fake_mode", lambda: None if isinstance(mode := find(), SimulationMode) else mode
+    ):
+        yield
 
 
 def is_simulating() -> bool:
@@ -329,7 +340,8 @@ def is_composite(op: OpOverload) -> bool:
 
 def composite_key(op: OpOverload) -> Any:
     if op.namespace == "fsdp":  # Its kernels are Python functions that call other operators.
-        return _C.DispatchKey.CPU
+        keys = (_C.DispatchKey.CPU, EXPLICIT_COMPOSITE, _C.DispatchKey.CompositeExplicitAutogradNonFunctional)
+        return next((key for key in keys if _has_kernel(op.name(), key)), None)
     return _COMPOSITE if is_composite(op) else None
 
 

@@ -4,6 +4,7 @@ A rule is called when a call is not computed for real. It returns the results, w
 each tensor whose values are unknown, or `NotImplemented` to leave the call to its meta kernel.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -249,8 +250,17 @@ def _in_format_of(result: Layout, *operands: Tensor) -> Layout:
 def _reduced_in_place(call: Call, prediction: Tensor, target: Tensor, *options: Any) -> Any:
     """These kernels reduce into the buffer of the elementwise loss, which then stays its full size."""
     result = call.meta_results()
+    if not _keeps_its_buffer(call.operator.op):
+        return result
     elements = math.prod(torch.broadcast_shapes(prediction.shape, target.shape))
     return result._replace(storage_bytes=max(elements, 1) * result.dtype.itemsize)
+
+
+@functools.cache
+def _keeps_its_buffer(loss: Any) -> bool:
+    """Newer releases have mended some of them."""
+    pair = torch.ones(2, dtype=torch.float32, device="cpu")
+    return bool(loss(pair, pair).untyped_storage().nbytes() == pair.nbytes)
 
 
 CPU_RULES = dict(RULES)

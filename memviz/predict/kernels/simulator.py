@@ -13,6 +13,7 @@ from memviz.capture.tensors import storages_of
 from memviz.capture.tracker import Tracker
 from memviz.capture.user_code import is_own_file
 from memviz.errors import MemvizError, TooLargeError
+from memviz.isolation.interrupts import Interrupts
 from memviz.predict.kernels import collectives, shapes
 from memviz.predict.kernels.backend import Backend
 from memviz.predict.kernels.evaluator import Evaluator
@@ -35,7 +36,14 @@ _operators: dict[int, Operator] = {}
 
 class Simulator(internals.SimulationMode):
     def __init__(
-        self, tracker: Tracker, backend: Backend, remarks: Remarks, on_source: SourceHook, *, finds_holders: bool
+        self,
+        tracker: Tracker,
+        backend: Backend,
+        remarks: Remarks,
+        on_source: SourceHook,
+        interrupts: Interrupts,
+        *,
+        finds_holders: bool,
     ) -> None:
         """`finds_holders` is for when no real run has shown which models and tensors the step uses."""
         super().__init__()
@@ -50,6 +58,7 @@ class Simulator(internals.SimulationMode):
             Evaluator(backend.memory, remarks, tracker.ledger),
         )
         self._on_source, self._finds_holders = on_source, finds_holders
+        self._interrupts = interrupts
         self._first_node = internals.next_sequence_number()
         self._overwrite: tuple[int, int] | None = None
         self._matmul_at: tuple[int, int] | None = None
@@ -59,9 +68,6 @@ class Simulator(internals.SimulationMode):
         self._runaway_at = None if runaway_operators is None else self.operators + runaway_operators
         self._limit = min(self._runaway_at or MOST_OPERATORS, MOST_OPERATORS)
         self._backend.start_round()
-
-    def refuse_operators(self) -> None:
-        self._limit = 0
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
@@ -84,6 +90,8 @@ class Simulator(internals.SimulationMode):
         self.operators += 1
         if self.operators > self._limit:
             raise self._too_long()
+        if self._interrupts.is_waiting:
+            raise KeyboardInterrupt
         frame = sys._getframe(1)
         self._locate(frame)
         device = is_pinned = None

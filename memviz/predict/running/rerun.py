@@ -5,7 +5,7 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ import torch
 from memviz.capture import distributed, internals
 from memviz.capture.first_steps import FirstSteps
 from memviz.capture.frames import reachable
-from memviz.capture.patching import patched
 from memviz.capture.progress import Progress
 from memviz.capture.reach import Depth, Holdings, Reach
 from memviz.capture.tracker import Tracker
 from memviz.errors import NO_TENSOR_WORK, MemvizError
 from memviz.isolation.capsule import World
 from memviz.isolation.fence import fenced
+from memviz.isolation.interrupts import Interrupts
 from memviz.isolation.libraries import Imports
 from memviz.isolation.snapshot import Deferred
 from memviz.isolation.tensor_specs import StorageSpec
@@ -57,10 +57,11 @@ def rerun(script: Script, setting: Setting, rounds: int, precedents: Precedents 
     internals.load_meta_kernels()  # That import writes files, so it cannot happen behind the fence.
     if script.levers.parallel:
         distributed.load()
-    with _without_collection():
-        run = _Run(script, setting, precedents)
+    interrupts = Interrupts()
+    with interrupts.held(), _without_collection():
+        run = _Run(script, setting, precedents, interrupts)
         try:
-            with _keeping_interrupts(run.abandon), fenced(script.capsule.global_state, run.imports):
+            with fenced(script.capsule.global_state, run.imports):
                 run.execute(rounds, exactly)
                 gc.collect(1)  # The copies' finalizers must run behind the fence too.
             leftovers = (
@@ -68,6 +69,8 @@ def rerun(script: Script, setting: Setting, rounds: int, precedents: Precedents 
             )
         finally:
             run.memory.close()
+        if interrupts.is_waiting:  # Before a run that may have missed a free becomes a precedent.
+            raise KeyboardInterrupt
         if not (precedents and run.follower and run.follower.is_lost):
             return run.finish(leftovers)
     precedents.skips_updates = False
@@ -86,30 +89,12 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@contextlib.contextmanager
-def _keeping_interrupts(abandon: Callable[[], None]) -> Iterator[None]:
-    """Python drops an interrupt that lands in a finalizer. The run would go on, without the free that it missed."""
-    report, interrupts = sys.unraisablehook, []
-
-    def on_dropped(dropped: Any) -> None:
-        if dropped.exc_type is KeyboardInterrupt:
-            interrupts.append(True)
-            abandon()
-        else:
-            report(dropped)
-
-    with patched(sys, "unraisablehook", on_dropped):
-        yield
-    if interrupts:
-        raise KeyboardInterrupt
-
-
 class _Run:
-    def __init__(self, script: Script, setting: Setting, precedents: Precedents | None) -> None:
+    def __init__(self, script: Script, setting: Setting, precedents: Precedents | None, interrupts: Interrupts) -> None:
         self.outcome = Outcome()
         self._users_error = id(sys.exception())
         """The id of one that is being handled. Its frames are the user's to debug, and not a profile's to keep."""
-        self._script, self._setting = script, setting
+        self._script, self._setting, self._interrupts = script, setting, interrupts
         self._progress = Progress(on_forward=self._stop_if_steady)
         self._progress.on_backward = self._stop_if_steady
         self._tracker = Tracker(script.program.file, _at_once, self._progress)
@@ -120,7 +105,12 @@ class _Run:
         self._loop = LoopWatch(self._progress, self._tracker.ledger, script.optimizers)
         self._replay = Replay(script, setting, self._materials, self.memory, self._tracker, self._loop)
         self._simulator = Simulator(
-            self._tracker, self._backend, self._remarks, self._materials.resize_new, finds_holders=script.is_dry
+            self._tracker,
+            self._backend,
+            self._remarks,
+            self._materials.resize_new,
+            interrupts,
+            finds_holders=script.is_dry,
         )
         self.imports = Imports(
             note=self._remarks.note,
@@ -142,14 +132,12 @@ class _Run:
         self._end: int | None = None
         self._module_rows: set[int] = set()
 
-    def abandon(self) -> None:
-        self._simulator.refuse_operators()
-
     def execute(self, rounds: int, exactly: bool) -> None:
         with self._opened() as world:
             literals = self._prepare(world)
             with (
                 guards.sparing_real_models(self.memory),
+                internals.simulation_as_no_fake_mode(),
                 self._tracker.installed(),
                 self._replay.installed(),
                 torch.compiler.set_stance("force_eager"),
@@ -229,7 +217,8 @@ class _Run:
         script = self._script
         self._replay.rewind()
         self._simulator.start_round(script.runaway_operators)
-        with self._simulator, contextlib.nullcontext() if script.keeps_graphs else torch.no_grad():
+        graphs = contextlib.nullcontext() if script.keeps_graphs else torch.no_grad()
+        with self._simulator, graphs, self._interrupts.allowed():
             script.program.run_copy(world.values, literals)
 
     @contextlib.contextmanager
