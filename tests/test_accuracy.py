@@ -165,6 +165,13 @@ def losses_that_keep_their_buffer():
     return training(model, loss)
 
 
+@case((64, 1), (1000, 1))
+def a_weighted_loss_on_logits():
+    model, weight = nn.Linear(128, 1000), torch.ones(1000)
+    loss = nn.BCEWithLogitsLoss(pos_weight=weight)
+    return training(model, lambda batch, seq: loss(model(rows(batch)), torch.rand(batch, 1000)))
+
+
 @case((4, 64), (6, 200))
 def flash_attention():
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)

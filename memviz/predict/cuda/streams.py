@@ -24,6 +24,8 @@ class Streams:
         streams = self
 
         class Stream:
+            stream_id = device_index = device_type = 0  # FSDP passes them to an operator that does nothing.
+
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 self.cuda_stream = next(streams._numbers)
 

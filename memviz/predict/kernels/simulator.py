@@ -31,6 +31,14 @@ _TELLING = frozenset({"aten::cat", "aten::_softmax", "aten::_safe_softmax"})
 SourceHook = Callable[[torch.Tensor, FrameType], torch.Tensor]
 """Gets each tensor made from nothing outside a module, not yet counted, and may return another."""
 
+_IN_PLACE_FORMULA = "BinaryCrossEntropyWithLogitsBackward0"
+"""It works in place unless a dispatch mode is watching, and often at the peak (`FunctionsManual.cpp`)."""
+_IN_PLACE = {
+    torch.ops.aten.sigmoid.default: Operator(torch.ops.aten.sigmoid_.default),
+    torch.ops.aten.mul.Tensor: Operator(torch.ops.aten.mul_.Tensor),
+    torch.ops.aten.sub.Tensor: Operator(torch.ops.aten.sub_.Tensor),
+}
+
 _operators: dict[int, Operator] = {}
 
 
@@ -61,6 +69,7 @@ class Simulator(internals.SimulationMode):
         self._interrupts = interrupts
         self._first_node = internals.next_sequence_number()
         self._overwrite: tuple[int, int] | None = None
+        self._formula_start: int | None = None
         self._matmul_at: tuple[int, int] | None = None
         self._score_shapes: set[tuple[int, int]] = set()
 
@@ -94,6 +103,8 @@ class Simulator(internals.SimulationMode):
             raise KeyboardInterrupt
         frame = sys._getframe(1)
         self._locate(frame)
+        if self._formula_start is not None and self._is_intermediate(operator, args):
+            operator = _IN_PLACE[operator.op]
         device = is_pinned = None
         if kwargs:
             device, is_pinned = kwargs.get("device"), kwargs.get("pin_memory")
@@ -148,6 +159,8 @@ class Simulator(internals.SimulationMode):
         number = None if node is None else internals.sequence_number_of(node)
         if number != self._evaluator.node:
             self._evaluator.node = number
+            works_in_place = type(node).__name__ == _IN_PLACE_FORMULA and not torch.is_grad_enabled()
+            self._formula_start = len(self._ledger.addresses) if works_in_place else None
             if number is not None:
                 self._tracker.enter_node(number)
         if node is None or self._tracker.is_in_module:
@@ -184,6 +197,14 @@ class Simulator(internals.SimulationMode):
         new = self._ledger.entry_at(result.untyped_storage().data_ptr())
         if old is not None and new is not None:
             self._overwrite = (old, new)
+
+    def _is_intermediate(self, operator: Operator, args: Arguments) -> bool:
+        """Whether an operator of the running gradient formula could write over a tensor that the formula made."""
+        if operator.op not in _IN_PLACE:
+            return False
+        entry = self._ledger.entry_at(args[0].untyped_storage().data_ptr())
+        fits = all(each.numel() <= args[0].numel() for each in flatten(args))
+        return fits and entry is not None and entry >= (self._formula_start or 0)
 
     def _use_holders(self, args: Arguments) -> None:
         for tensor in flatten(args):
