@@ -21,18 +21,27 @@ CASES = [
 
 def report(name: str, config: transformers.PretrainedConfig, device: str, batch: int, seq: int) -> None:
     profile, sizes = profile_on_meta(config, device, seq).what_if(batch=batch), itertools.count(batch + 1)
-    (what_if,) = median_seconds(lambda: profile.what_if(batch=next(sizes)).peak_bytes, repeats=3)
+    blocks = profile.layers.index[profile.layers["type"].str.endswith(("Block", "DecoderLayer"))].tolist()
+    counts = itertools.count(len(blocks) // 2)
+    resized, levered = median_seconds(
+        lambda: profile.what_if(batch=next(sizes)),
+        lambda: profile.what_if(checkpoint=blocks[: next(counts)]),
+        repeats=3,
+    )
     start = time.perf_counter()
     try:
         ways = len(profile.plan())
     except memviz.MemvizError:
         ways = 0
     seconds = time.perf_counter() - start
-    print(f"| {name}, {batch} × {seq} | {device} | {ways} | {seconds:.1f} | {seconds / what_if:.0f} |", flush=True)
+    ratios = f"{seconds / levered:.0f} | {seconds / resized:.0f}"
+    print(f"| {name}, {batch} × {seq} | {device} | {ways} | {seconds:.1f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
-    print("| Step | Device | Ways | Seconds | In what-ifs |\n|---|---|---|---|---|")
+    print(
+        "| Step | Device | Ways | Seconds | In what-ifs with a lever | In what-ifs at a size |\n|---|---|---|---|---|---|"
+    )
     for case in CASES:
         report(*case)

@@ -1,6 +1,7 @@
 """The cost of measuring and of a what-if. Run with `python -m benchmarks.speed` on an idle machine."""
 
 import functools
+import gc
 import itertools
 import statistics
 import time
@@ -25,6 +26,7 @@ def median_seconds(*actions: Callable[[], object], repeats: int = REPEATS) -> li
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(repeats + 1):
         for action, own in zip(actions, times, strict=True):
+            gc.collect()  # Or one action would pay for another's garbage.
             start = time.perf_counter()
             action()
             own.append(time.perf_counter() - start)

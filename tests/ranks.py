@@ -15,6 +15,9 @@ from torch.distributed import fsdp
 import memviz
 from tests.by_hand import ARCHITECTURES, build_step
 
+STEPS = 8
+"""gloo copies on a thread of its own, so the peak differs from step to step."""
+
 
 def torchrun(*arguments, **options):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *arguments]
@@ -56,11 +59,11 @@ def _run(case):
     torch.distributed.barrier()
     gc.collect()
     peak.value = 0
-    step()
-    step()
+    for _ in range(STEPS):
+        step()
     truth = peak.value - before
     del step
-    return truth, memviz.profile(_build(*case), steps=2).peak_bytes
+    return truth, memviz.profile(_build(*case), steps=STEPS).peak_bytes
 
 
 if __name__ == "__main__":
