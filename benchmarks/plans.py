@@ -40,8 +40,7 @@ def report(name: str, config: transformers.PretrainedConfig, device: str, batch:
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
-    print(
-        "| Step | Device | Ways | Seconds | In what-ifs with a lever | In what-ifs at a size |\n|---|---|---|---|---|---|"
-    )
+    print("| Step | Device | Ways | Seconds | In what-ifs with a lever | In what-ifs at a size |")
+    print("|---|---|---|---|---|---|")
     for case in CASES:
         report(*case)
