@@ -56,6 +56,7 @@ def test_a_job_gives_a_profile_for_each_rank_and_compares_them(tmp_path, capsys)
     first, second = map(memviz.load, files)
     # Adam's two moments for half of each weight, which is a DTensor.
     assert first.layers.loc["model.0", "optimizer"] == pytest.approx(2 * 4 * 512 * 512 / 2, abs=8)
+    assert any("gloo" in warning for warning in first.warnings)
     table = memviz.compare_ranks([first, second])
     assert table["above_lowest"].tolist() == [0, second.peak_bytes - first.peak_bytes]
     assert main(["show", *files]) == 0

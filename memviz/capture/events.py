@@ -19,6 +19,10 @@ MARK_PREFIX = "memviz:"
 _CPU = torch.device("cpu")
 _SMALLEST_SCRATCH = 256
 """Below this a block is a wrapped number or the like, not a buffer."""
+_GLOO_FREES_UNSEEN = (
+    "gloo makes and frees buffers on a thread of its own, which memviz cannot see. The peak may be off by a few of "
+    "them, and more so over many steps, where they can look like a leak."
+)
 
 KernelKey = tuple[str, str, int]
 """An operator's name, and the layer and phase in which it ran."""
@@ -124,6 +128,7 @@ class EventReader:
         if name.startswith("c10d::"):  # gloo frees its copies on a thread of its own, often unseen.
             for address in (address for address, size, is_on_gpu in inside if size > 0 and not is_on_gpu):
                 self._ledger.free(address)
+                self._tracker.inventory.warnings[_GLOO_FREES_UNSEEN] = None
         self._kernels[key].append(inside if len(inside) > 1 else ())
         if name == "aten::cat":
             for address, _, _ in inside:
