@@ -1,16 +1,26 @@
 """What a prediction for a GPU keeps and allocates, against arithmetic."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.torch_version import TorchVersion
 
 import memviz
+from memviz.devices.cuda import libraries
 from tests.models import MIB
 
 WORKSPACE = 8 * MIB + 128 * 1024
 CLOSELY = {"abs": 64 * 1024}
+
+
+@pytest.fixture(autouse=True)
+def _workspaces_are_kept(monkeypatch):
+    """They then have a row of their own on every release, which the arithmetic can leave out."""
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
 
 
 def on(device, step, steps=1):
@@ -177,6 +187,23 @@ def test_forward_and_backward_each_keep_a_cublas_workspace(device, size):
         (matrix @ matrix).sum().backward()
 
     assert on(device, step).layers.loc["cuBLAS workspace", "total"] == 2 * size
+
+
+@pytest.mark.parametrize(
+    ("device", "has_bias", "size"), [("A100", False, WORKSPACE), ("H100", False, 32 * MIB), ("H100", True, MIB)]
+)
+def test_from_torch_2_15_each_product_has_a_workspace_only_while_it_runs(monkeypatch, device, has_bias, size):
+    """The sizes are from memory snapshots of torch 2.15 and 2.16 on `benchmarks.null_gpu`."""
+    monkeypatch.delenv("TORCH_CUBLAS_WORKSPACE_CACHE")
+    monkeypatch.setattr(libraries, "torch", SimpleNamespace(__version__=TorchVersion("2.15.0")))
+
+    def step():
+        matrix = torch.randn(2, 2, device="cuda")
+        F.linear(matrix, matrix, matrix[0] if has_bias else None)
+
+    profile = on(device, step)
+    assert profile.peak_bytes == 2 * 512 + size
+    assert profile.timeline["total"].iloc[-1] == 0
 
 
 def test_the_loss_keeps_its_own_row_under_autocast():

@@ -1,9 +1,14 @@
 """A published measurement, and the program that it measured."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
+from unittest import mock
 
 import memviz
+
+as_measured = mock.patch.dict(os.environ, TORCH_CUBLAS_WORKSPACE_CACHE="1")
+"""The sources used releases that keep cuBLAS's workspaces, which from torch 2.15 takes this setting."""
 
 
 class Figure(NamedTuple):
@@ -26,6 +31,7 @@ class Run(NamedTuple):
     changes: Mapping[str, object] = {}
 
 
+@as_measured
 def predict(run: Run) -> list[int]:
     """Return what memviz says for each of a run's figures."""
     kept: list[object] = []

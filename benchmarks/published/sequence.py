@@ -15,10 +15,12 @@ from unittest import mock
 
 import memviz
 from benchmarks.published import nanogpt
+from benchmarks.published.run import as_measured
 from memviz.predict.running.loops import LoopWatch
 from memviz.record.units import MIB
 
 
+@as_measured
 def predicted_requests() -> list[int]:
     step = functools.partial(nanogpt.train, "cuda", nanogpt.Sizes(), 3)
     with mock.patch.object(LoopWatch, "has_settled", return_value=False):  # The trace has all three steps.

@@ -10,7 +10,7 @@ from memviz.capture.ledger import Ledger
 from memviz.capture.reach import Holdings
 from memviz.capture.tensors import storages_of
 from memviz.devices.catalogue import local_gpu
-from memviz.devices.cuda.libraries import cublas_workspace_bytes, light_workspace_bytes
+from memviz.devices.cuda.libraries import cublas_workspace_bytes, keeps_workspaces, light_workspace_bytes
 from memviz.devices.occupancy import Requests, occupy
 from memviz.devices.target import Target, as_it_is_now
 from memviz.record.gpu import GpuUse
@@ -94,7 +94,7 @@ class GpuWatch:
         for entry, address in inherited.items():
             if address in self._older:
                 ledger.resize(entry, self._older[address].size)
-        if device is not None:
+        if device is not None and keeps_workspaces():
             self._count_workspaces(ledger, workspace_row, device, self._older.keys() - inherited.values())
         # A negative address stands for memory that is wherever the step runs.
         places = (device if address < 0 else self._device_at.get(address) for address in ledger.addresses)

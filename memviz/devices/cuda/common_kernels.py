@@ -18,18 +18,20 @@ def _matrix_copy_bytes(matrices: Tensor) -> int:
     return 0 if is_row_major or is_column_major else matrices.nbytes
 
 
-@rule("mm", "bmm")
-def _product(kernel: Kernel, left: Tensor, right: Tensor, *options: Any, **keywords: Any) -> None:
+def _multiply(kernel: Kernel, left: Tensor, right: Tensor, *, is_light: bool = False) -> None:
     kernel.allocate_results()
     kernel.hold(_matrix_copy_bytes(right), _matrix_copy_bytes(left))
-    kernel.use_cublas()
+    kernel.use_cublas(is_light=is_light)
+
+
+@rule("mm", "bmm")
+def _product(kernel: Kernel, left: Tensor, right: Tensor, *options: Any, **keywords: Any) -> None:
+    _multiply(kernel, left, right)
 
 
 @rule("addmm", "baddbmm", "_addmm_activation")
 def _product_and_sum(kernel: Kernel, term: Tensor, left: Tensor, right: Tensor, *options: Any, **keywords: Any) -> None:
-    _product(kernel, left, right)
-    if term.dim() == 1 and right.dim() == 2 and min(right.shape) > 1:
-        kernel.use_cublas(is_light=True)
+    _multiply(kernel, left, right, is_light=term.dim() == 1 and right.dim() == 2 and min(right.shape) > 1)
 
 
 @rule("mv", "addmv", "dot", "vdot", "addbmm", "_int_mm", "_scaled_mm", "_grouped_mm", "_trilinear")

@@ -37,7 +37,7 @@ class Kernel(Protocol):
         """Briefly use a workspace that has no formula. An optional one is done without if there is no room."""
 
     def use_cublas(self, *, is_light: bool = False) -> None:
-        """Make this thread's and stream's workspace, if it has none. `is_light` is for cuBLASLt."""
+        """Use cuBLAS's workspace. `is_light` is for a call through cuBLASLt."""
 
 
 Rule = Callable[..., None]

@@ -28,16 +28,21 @@ RELU, TANH, LSTM, GRU = range(4)
 GATES = {RELU: 1, TANH: 1, LSTM: 4, GRU: 3}
 
 
+def keeps_workspaces() -> bool:
+    """Whether each thread keeps cuBLAS's workspaces for each stream. If not, each call allocates and frees one."""
+    return torch.__version__ < "2.15.0a0" or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+
+
 def cublas_workspace_bytes(gpu: Gpu) -> int:
-    """Return what each thread keeps for each stream, after `cuda/CublasHandlePool.cpp`."""
+    """After `cuda/CublasHandlePool.cpp`."""
     if parts := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
         return sum(1024 * int(size) * int(count) for size, count in parts)
     return 32 * MIB if gpu.capability[0] in (9, 10, 12) else 8 * MIB + 128 * 1024
 
 
 def light_workspace_bytes() -> int:
-    """Return the same for cuBLASLt, which later releases let share the other."""
-    return MIB if torch.__version__ < "2.12.0a0" else 0
+    """Return the same for cuBLASLt, which from torch 2.12 shares the other if that is kept."""
+    return 0 if torch.__version__ >= "2.12.0a0" and keeps_workspaces() else MIB
 
 
 def convolution_workspace_bytes(image: Tensor, weight: Tensor, output: Tensor, is_channels_last: bool) -> int:

@@ -67,11 +67,22 @@ class LedgerKernel:
         self.use_briefly(size)
 
     def use_cublas(self, *, is_light: bool = False) -> None:
+        if not libraries.keeps_workspaces():
+            self.use_briefly(self._workspace_bytes(is_light))
+            return
+        self._keep_workspace(is_light=False)
+        if is_light:
+            self._keep_workspace(is_light=True)
+
+    def _workspace_bytes(self, is_light: bool) -> int:
+        return libraries.light_workspace_bytes() if is_light else libraries.cublas_workspace_bytes(self.gpu)
+
+    def _keep_workspace(self, *, is_light: bool) -> None:
         # Backward runs on a thread of its own, which has its own handle.
         owner = (self._ledger.place.phase == Phase.BACKWARD, self._stream, is_light)
         if owner not in self._workspaces:
             self._workspaces.add(owner)
-            if size := libraries.light_workspace_bytes() if is_light else libraries.cublas_workspace_bytes(self.gpu):
+            if size := self._workspace_bytes(is_light):
                 self._ledger.claim(self._allocate(size), Category.TEMPORARIES, self._rows.for_workspaces())
 
     def _allocate(self, size: int) -> int:
