@@ -9,20 +9,19 @@ VARIANTS = ({}, {"batch": 2}, {"checkpoint": True, "accumulate": 2}, {"precision
 
 
 def main() -> None:
-    print("| Architecture | | Worst prediction | Worst measurement |\n|---|---|---|---|")
+    print("| Architecture | | Worst prediction | Worst measurement | In the same run |\n|---|---|---|---|---|")
     for name, architecture in ARCHITECTURES.items():
         profile = memviz.profile(build_step(architecture), batch=architecture.batch)
         for parallel in ("ddp", "fsdp"):
             peaks = run_cases([(name, parallel, changes) for changes in VARIANTS])
-            predicted, measured = {}, []
-            for changes, (truth, peak) in zip(VARIANTS, peaks, strict=True):
+            predicted, measured, in_same_run = {}, [], []
+            for changes, (truth, own_truth, peak) in zip(VARIANTS, peaks, strict=True):
                 predicted[str(changes)] = profile.what_if(gpus=2, parallel=parallel, **changes).peak_bytes / truth - 1
                 measured.append(peak / truth - 1)
+                in_same_run.append(peak / own_truth - 1)
             worst = max(predicted, key=lambda label: abs(predicted[label]))
-            print(
-                f"| {name} | {parallel} | {predicted[worst]:+z.2%} with {worst} | {max(measured, key=abs):+z.2%} |",
-                flush=True,
-            )
+            errors = " | ".join(f"{max(each, key=abs):+z.2%}" for each in (measured, in_same_run))
+            print(f"| {name} | {parallel} | {predicted[worst]:+z.2%} with {worst} | {errors} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,10 @@ def torchrun(*arguments, **options):
 
 
 def run_cases(cases):
-    """Return rank 0's true and measured peak for each architecture, kind of parallelism and further changes."""
+    """For each architecture, kind of parallelism and further changes, return three peaks of rank 0.
+
+    They are the true one of a run without memviz, the true one of a run with it, and what it measured there.
+    """
     with tempfile.TemporaryDirectory() as folder:
         counter, tests = f"{folder}/counter.so", Path(__file__).parent
         subprocess.run(
@@ -52,18 +55,24 @@ def _build(name, parallel, changes):
     return build_step(ARCHITECTURES[name], wrap=wrap, **changes)
 
 
-def _run(case):
+def _counted(case, run):
     live, peak = (ctypes.c_longlong.in_dll(ctypes.CDLL(None), name) for name in ("live_bytes", "peak_bytes"))
     gc.collect()
     before, step = live.value, _build(*case)
     torch.distributed.barrier()
     gc.collect()
     peak.value = 0
-    for _ in range(STEPS):
-        step()
-    truth = peak.value - before
-    del step
-    return truth, memviz.profile(_build(*case), steps=STEPS).peak_bytes
+    result = run(step)
+    return peak.value - before, result
+
+
+def _run(case):
+    def repeat(step):
+        for _ in range(STEPS):
+            step()
+
+    truth, _ = _counted(case, repeat)
+    return truth, *_counted(case, lambda step: memviz.profile(step, steps=STEPS).peak_bytes)
 
 
 if __name__ == "__main__":

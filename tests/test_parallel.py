@@ -26,14 +26,58 @@ while True:
     optimizer.step()
     optimizer.zero_grad()
 """
+OTHER_THREADS_JOB = """
+import json, threading, time, torch, memviz
+from torch import distributed
+distributed.init_process_group("gloo")
+store = distributed.FileStore("store", 2)
+
+def mebibytes(count):
+    return torch.ones(count * 2**18)
+
+def allocate_while_gathering():
+    own, gathered = mebibytes(1), [mebibytes(1), mebibytes(1)]
+    if distributed.get_rank():
+        store.wait(["allocated"])
+    work = distributed.all_gather(gathered, own, async_op=True)
+    time.sleep(1)  # For gloo's thread to begin.
+    mebibytes(10)
+    store.set("allocated", "yes")
+    work.wait()
+
+def drop_operand_elsewhere():
+    held = [mebibytes(40)]
+    distributed.all_reduce(held[0])
+    time.sleep(1)  # For gloo's thread to let go.
+    dropper = threading.Thread(target=held.clear)
+    dropper.start()
+    dropper.join()
+    mebibytes(50)
+
+peaks = []
+for step in (allocate_while_gathering, drop_operand_elsewhere):
+    peaks.append(memviz.profile(step, steps=1).peak_bytes / 2**20)
+distributed.all_reduce(torch.ones(1))
+if not distributed.get_rank():
+    print(json.dumps(peaks))
+distributed.destroy_process_group()
+"""
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler, for the allocation counter")
 def test_predictions_and_measurements_match_real_jobs():
     cases = [("Llama", "ddp", {"batch": 2}), ("Llama", "fsdp", {"batch": 2})]
-    for (name, parallel, changes), (truth, measured) in zip(cases, run_cases(cases), strict=True):
+    for (name, parallel, changes), (truth, _, measured) in zip(cases, run_cases(cases), strict=True):
         predicted = recorded(name).what_if(gpus=2, parallel=parallel, **changes).peak_bytes
         assert (predicted, measured) == pytest.approx((truth, truth), rel=0.05)
+
+
+def test_other_threads_allocations_and_frees_count_when_they_happen(tmp_path):
+    (tmp_path / "job.py").write_text(OTHER_THREADS_JOB)
+    job = torchrun("job.py", cwd=tmp_path)
+    assert job.returncode == 0, job.stderr
+    operands, gloos_buffer = 3, 2
+    assert json.loads(job.stdout) == pytest.approx([operands + gloos_buffer + 10, 50], abs=0.01)
 
 
 def test_ddp_adds_buckets_the_size_of_the_gradients():

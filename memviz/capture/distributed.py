@@ -2,11 +2,15 @@
 
 import contextlib
 import importlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+_COLLECTIVE = re.compile("gather|scatter|reduce|broadcast|all_?to_?all")
+"""Releases differ in the rest of the names."""
 
 
 def load() -> None:
@@ -28,6 +32,14 @@ def fake_group(ranks: int) -> Iterator[Any]:
     finally:
         sys.excepthook = on_error
         torch.distributed.destroy_process_group()
+
+
+def gloo_collectives() -> list[tuple[Any, str]]:
+    """Return the patch points of the collectives, if this process is in a job that communicates over gloo."""
+    package = torch.distributed
+    if not (package.is_available() and package.is_initialized() and "gloo" in package.get_backend_config()):
+        return []
+    return [(package.ProcessGroup, name) for name in vars(package.ProcessGroup) if _COLLECTIVE.search(name)]
 
 
 def finished_work() -> Any:

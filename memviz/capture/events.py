@@ -1,13 +1,14 @@
 """Reading the profiler's events into a ledger."""
 
 import functools
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from memviz.capture import internals
+from memviz.capture import gloo, internals
 from memviz.capture.gpu_watch import GpuWatch
 from memviz.capture.ledger import Place
 from memviz.capture.tracker import Tracker
@@ -19,10 +20,6 @@ MARK_PREFIX = "memviz:"
 _CPU = torch.device("cpu")
 _SMALLEST_SCRATCH = 256
 """Below this a block is a wrapped number or the like, not a buffer."""
-_GLOO_FREES_UNSEEN = (
-    "gloo makes and frees buffers on a thread of its own, which memviz cannot see. The peak may be off by a few of "
-    "them, and more so over many steps, where they can look like a leak."
-)
 
 KernelKey = tuple[str, str, int]
 """An operator's name, and the layer and phase in which it ran."""
@@ -52,7 +49,11 @@ class EventReader:
     """Merges the allocator's events with the calls that the tracker posted, in the order they happened."""
 
     def __init__(
-        self, tracker: Tracker, posted: list[tuple[Callable[..., None], tuple[Any, ...]]], gpus: GpuWatch
+        self,
+        tracker: Tracker,
+        posted: list[tuple[Callable[..., None], tuple[Any, ...]]],
+        gpus: GpuWatch,
+        gloo_watch: gloo.GlooWatch,
     ) -> None:
         self.operators = 0
         self.other_devices: set[str] = set()
@@ -60,13 +61,18 @@ class EventReader:
         self.refused_at: Place | None = None
         """Where an allocator last ran out of memory."""
         self._tracker, self._ledger = tracker, tracker.ledger
-        self._posted, self._gpus = posted, gpus
+        self._posted, self._gpus, self._gloo = posted, gpus, gloo_watch
         self._applied = 0
+        self._on_other_threads: deque[gloo.Timed] = deque()
         self._kernels: dict[KernelKey, list[Sequence[_Inside]]] = defaultdict(list)
 
     def read(self, events: list[Any]) -> KernelLog:
-        self._read(events)
+        ranges = [event for event in events if event.name.startswith(gloo.RANGE_PREFIX)]
+        self._on_other_threads = self._gloo.timeline(ranges, lambda fields: self._read_allocation(fields, None))
+        self._read([event for event in events if not event.name.startswith(gloo.RANGE_PREFIX)])
         self._catch_up(len(self._posted))
+        self._catch_up_with_other_threads(math.inf)
+        self._gloo.hand_over([])
         is_on_gpu = self._gpus.device is not None
         log = {
             key: [_with_scratch(inside, is_on_gpu) if inside else () for inside in calls]
@@ -79,8 +85,14 @@ class EventReader:
             function(*arguments)
         self._applied = max(self._applied, count)
 
+    def _catch_up_with_other_threads(self, time_ns: float) -> None:
+        while self._on_other_threads and self._on_other_threads[0][0] <= time_ns:
+            self._on_other_threads.popleft()[1]()
+
     def _read(self, events: list[Any], inside: list[_Inside] | None = None) -> None:
         for event in events:
+            if self._on_other_threads:
+                self._catch_up_with_other_threads(event.start_time_ns)
             if event.tag == internals.ALLOCATION_EVENT:
                 self._read_allocation(event.extra_fields, inside)
                 continue
@@ -125,10 +137,11 @@ class EventReader:
         if self.reads_operands and "index" in name:  # The profiler omits lists of optional tensors.
             for child in event.children:
                 self._use_operands(child.extra_fields.inputs if child.tag == internals.OPERATOR_EVENT else [])
-        if name.startswith("c10d::"):  # gloo frees its copies on a thread of its own, often unseen.
-            for address in (address for address, size, is_on_gpu in inside if size > 0 and not is_on_gpu):
-                self._ledger.free(address)
-                self._tracker.inventory.warnings[_GLOO_FREES_UNSEEN] = None
+        if name.startswith("c10d::"):
+            copies = [address for address, size, is_on_gpu in inside if size > 0 and not is_on_gpu]
+            self._gloo.hand_over(copies)
+            if copies:
+                self._tracker.inventory.warnings[gloo.WARNING] = None
         self._kernels[key].append(inside if len(inside) > 1 else ())
         if name == "aten::cat":
             for address, _, _ in inside:

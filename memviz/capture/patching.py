@@ -10,13 +10,13 @@ MISSING: Any = object()
 @contextlib.contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     """Set an attribute for the length of the block."""
-    is_inherited = isinstance(owner, type) and name not in vars(owner)
-    original = MISSING if is_inherited else getattr(owner, name)
+    # On a class, `getattr` would strip the descriptor that binds a native method.
+    original = vars(owner).get(name, MISSING) if isinstance(owner, type) else getattr(owner, name)
     try:
         setattr(owner, name, replacement)
         yield
     finally:
-        if is_inherited:
+        if original is MISSING:
             delattr(owner, name)
         else:
             setattr(owner, name, original)

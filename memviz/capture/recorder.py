@@ -15,6 +15,7 @@ import torch
 from memviz.analysis.findings.leaks import describe_rounds
 from memviz.capture import internals
 from memviz.capture.events import MARK_PREFIX, EventReader, KernelLog
+from memviz.capture.gloo import GlooWatch
 from memviz.capture.gpu_watch import WORKSPACES, GpuWatch
 from memviz.capture.patching import patched
 from memviz.capture.progress import ModelCall, Progress
@@ -65,7 +66,8 @@ class Recorder:
         self._posted: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self._tracker = Tracker(step_file, self._post, self.progress)
         self._gpus = GpuWatch()
-        self._reader = EventReader(self._tracker, self._posted, self._gpus)
+        self._gloo = GlooWatch(self._tracker.ledger, self._post)
+        self._reader = EventReader(self._tracker, self._posted, self._gpus, self._gloo)
         self._watching = contextlib.ExitStack()
         self._warnings: list[str] = []
         self._process = os.getpid()
@@ -88,6 +90,7 @@ class Recorder:
             # The profiler drops a GPU's events that fall outside every range. One range also orders the threads.
             stack.enter_context(internals.named_range("memviz step"))
             stack.enter_context(self._tracker.installed())
+            stack.enter_context(self._gloo.installed())
             stack.enter_context(self._following_lines(caller))
             stack.enter_context(
                 patched(*internals.PROFILER_START, self._giving_way(getattr(*internals.PROFILER_START)))
