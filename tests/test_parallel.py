@@ -26,6 +26,14 @@ while True:
     optimizer.step()
     optimizer.zero_grad()
 """
+DTENSOR_JOB = """
+import torch, memviz
+from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+torch.distributed.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (2,))
+print(memviz.profile(lambda: DTensor.from_local(torch.ones(1024), mesh, [Partial()]).full_tensor() + 1).warnings)
+torch.distributed.destroy_process_group()
+"""
 OTHER_THREADS_JOB = """
 import json, threading, time, torch, memviz
 from torch import distributed
@@ -78,6 +86,13 @@ def test_other_threads_allocations_and_frees_count_when_they_happen(tmp_path):
     assert job.returncode == 0, job.stderr
     operands, gloos_buffer = 3, 2
     assert json.loads(job.stdout) == pytest.approx([operands + gloos_buffer + 10, 50], abs=0.01)
+
+
+def test_collectives_called_from_native_code_get_a_warning(tmp_path):
+    (tmp_path / "job.py").write_text(DTENSOR_JOB)
+    job = torchrun("job.py", cwd=tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert "can miss those frees" in job.stdout
 
 
 def test_ddp_adds_buckets_the_size_of_the_gradients():

@@ -63,11 +63,13 @@ class EventReader:
         self._tracker, self._ledger = tracker, tracker.ledger
         self._posted, self._gpus, self._gloo = posted, gpus, gloo_watch
         self._applied = 0
+        self._uses_gloo = False
         self._on_other_threads: deque[gloo.Timed] = deque()
         self._kernels: dict[KernelKey, list[Sequence[_Inside]]] = defaultdict(list)
 
     def read(self, events: list[Any]) -> KernelLog:
         ranges = [event for event in events if event.name.startswith(gloo.RANGE_PREFIX)]
+        self._uses_gloo = bool(ranges)
         self._on_other_threads = self._gloo.timeline(ranges, lambda fields: self._read_allocation(fields, None))
         self._read([event for event in events if not event.name.startswith(gloo.RANGE_PREFIX)])
         self._catch_up(len(self._posted))
@@ -142,6 +144,8 @@ class EventReader:
             self._gloo.hand_over(copies)
             if copies:
                 self._tracker.inventory.warnings[gloo.WARNING] = None
+        elif self._uses_gloo and name.startswith("_c10d_functional::"):
+            self._tracker.inventory.warnings[gloo.WARNING] = None
         self._kernels[key].append(inside if len(inside) > 1 else ())
         if name == "aten::cat":
             for address, _, _ in inside:
