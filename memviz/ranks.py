@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 import torch
 
+from memviz.capture.distributed import is_in_job
 from memviz.devices.target import Target
 from memviz.errors import MemvizError
 from memviz.files.saved import Saved
@@ -29,8 +30,7 @@ def compare_ranks(profiles: Profile | Sequence[Profile]) -> pd.DataFrame:
 
 def current_rank() -> int | None:
     """Return this process's rank, if it is in a job."""
-    is_in_job = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if is_in_job else None
+    return torch.distributed.get_rank() if is_in_job() else None
 
 
 def gather(own: Profile) -> list[Profile]:

@@ -72,6 +72,13 @@ distributed.destroy_process_group()
 """
 
 
+def output_of(source, folder):
+    (folder / "job.py").write_text(source)
+    job = torchrun("job.py", cwd=folder)
+    assert job.returncode == 0, job.stderr
+    return job.stdout
+
+
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler, for the allocation counter")
 def test_predictions_and_measurements_match_real_jobs():
     cases = [("Llama", "ddp", {"batch": 2}), ("Llama", "fsdp", {"batch": 2})]
@@ -81,18 +88,13 @@ def test_predictions_and_measurements_match_real_jobs():
 
 
 def test_other_threads_allocations_and_frees_count_when_they_happen(tmp_path):
-    (tmp_path / "job.py").write_text(OTHER_THREADS_JOB)
-    job = torchrun("job.py", cwd=tmp_path)
-    assert job.returncode == 0, job.stderr
+    peaks = json.loads(output_of(OTHER_THREADS_JOB, tmp_path))
     operands, gloos_buffer = 3, 2
-    assert json.loads(job.stdout) == pytest.approx([operands + gloos_buffer + 10, 50], abs=0.01)
+    assert peaks == pytest.approx([operands + gloos_buffer + 10, 50], abs=0.01)
 
 
 def test_collectives_called_from_native_code_get_a_warning(tmp_path):
-    (tmp_path / "job.py").write_text(DTENSOR_JOB)
-    job = torchrun("job.py", cwd=tmp_path)
-    assert job.returncode == 0, job.stderr
-    assert "can miss those frees" in job.stdout
+    assert "can miss those frees" in output_of(DTENSOR_JOB, tmp_path)
 
 
 def test_ddp_adds_buckets_the_size_of_the_gradients():

@@ -34,12 +34,16 @@ def fake_group(ranks: int) -> Iterator[Any]:
         torch.distributed.destroy_process_group()
 
 
+def is_in_job() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def gloo_collectives() -> list[tuple[Any, str]]:
     """Return the patch points of the collectives, if this process is in a job that communicates over gloo."""
-    package = torch.distributed
-    if not (package.is_available() and package.is_initialized() and "gloo" in package.get_backend_config()):
+    if not (is_in_job() and "gloo" in torch.distributed.get_backend_config()):
         return []
-    return [(package.ProcessGroup, name) for name in vars(package.ProcessGroup) if _COLLECTIVE.search(name)]
+    group = torch.distributed.ProcessGroup
+    return [(group, name) for name in vars(group) if _COLLECTIVE.search(name)]
 
 
 def finished_work() -> Any:

@@ -1,14 +1,14 @@
 """Reading the profiler's events into a ledger."""
 
 import functools
-import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from memviz.capture import gloo, internals
+from memviz.capture import internals
+from memviz.capture.gloo import GlooWatch
 from memviz.capture.gpu_watch import GpuWatch
 from memviz.capture.ledger import Place
 from memviz.capture.tracker import Tracker
@@ -53,7 +53,7 @@ class EventReader:
         tracker: Tracker,
         posted: list[tuple[Callable[..., None], tuple[Any, ...]]],
         gpus: GpuWatch,
-        gloo_watch: gloo.GlooWatch,
+        gloo: GlooWatch,
     ) -> None:
         self.operators = 0
         self.other_devices: set[str] = set()
@@ -61,20 +61,14 @@ class EventReader:
         self.refused_at: Place | None = None
         """Where an allocator last ran out of memory."""
         self._tracker, self._ledger = tracker, tracker.ledger
-        self._posted, self._gpus, self._gloo = posted, gpus, gloo_watch
+        self._posted, self._gpus, self._gloo = posted, gpus, gloo
         self._applied = 0
-        self._uses_gloo = False
-        self._on_other_threads: deque[gloo.Timed] = deque()
         self._kernels: dict[KernelKey, list[Sequence[_Inside]]] = defaultdict(list)
 
     def read(self, events: list[Any]) -> KernelLog:
-        ranges = [event for event in events if event.name.startswith(gloo.RANGE_PREFIX)]
-        self._uses_gloo = bool(ranges)
-        self._on_other_threads = self._gloo.timeline(ranges, lambda fields: self._read_allocation(fields, None))
-        self._read([event for event in events if not event.name.startswith(gloo.RANGE_PREFIX)])
+        self._read(self._gloo.take_events(events, lambda fields: self._read_allocation(fields, None)))
         self._catch_up(len(self._posted))
-        self._catch_up_with_other_threads(math.inf)
-        self._gloo.hand_over([])
+        self._gloo.finish()
         is_on_gpu = self._gpus.device is not None
         log = {
             key: [_with_scratch(inside, is_on_gpu) if inside else () for inside in calls]
@@ -87,14 +81,10 @@ class EventReader:
             function(*arguments)
         self._applied = max(self._applied, count)
 
-    def _catch_up_with_other_threads(self, time_ns: float) -> None:
-        while self._on_other_threads and self._on_other_threads[0][0] <= time_ns:
-            self._on_other_threads.popleft()[1]()
-
     def _read(self, events: list[Any], inside: list[_Inside] | None = None) -> None:
         for event in events:
-            if self._on_other_threads:
-                self._catch_up_with_other_threads(event.start_time_ns)
+            if self._gloo.pending:
+                self._gloo.catch_up(event.start_time_ns)
             if event.tag == internals.ALLOCATION_EVENT:
                 self._read_allocation(event.extra_fields, inside)
                 continue
@@ -140,12 +130,9 @@ class EventReader:
             for child in event.children:
                 self._use_operands(child.extra_fields.inputs if child.tag == internals.OPERATOR_EVENT else [])
         if name.startswith("c10d::"):
-            copies = [address for address, size, is_on_gpu in inside if size > 0 and not is_on_gpu]
-            self._gloo.hand_over(copies)
-            if copies:
-                self._tracker.inventory.warnings[gloo.WARNING] = None
-        elif self._uses_gloo and name.startswith("_c10d_functional::"):
-            self._tracker.inventory.warnings[gloo.WARNING] = None
+            self._gloo.hand_over([address for address, size, is_on_gpu in inside if size > 0 and not is_on_gpu])
+        elif name.startswith("_c10d_functional::"):
+            self._gloo.see_native_collective()
         self._kernels[key].append(inside if len(inside) > 1 else ())
         if name == "aten::cat":
             for address, _, _ in inside:

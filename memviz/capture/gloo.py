@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import time
 import weakref
@@ -19,13 +20,13 @@ from memviz.capture.ledger import Ledger
 from memviz.capture.patching import patched
 from memviz.capture.tensors import storages_of, tensors_in
 
-RANGE_PREFIX = "gloo:"
-WARNING = (
+_RANGE_PREFIX = "gloo:"
+_WARNING = (
     "gloo frees buffers on threads of its own, so the peak varies from run to run. For collectives that are called "
     "from C++, as DTensor's are, memviz can miss those frees, which then look like a leak."
 )
 
-Timed = tuple[int, Callable[[], None]]
+_Timed = tuple[int, Callable[[], None]]
 """Nanoseconds on the profiler's clock, which is the system's, and what to tell the ledger."""
 
 
@@ -39,10 +40,14 @@ class GlooWatch:
     """The profiler follows those threads while they work, but not when they let go of a collective's operands."""
 
     def __init__(self, ledger: Ledger, post: Post) -> None:
+        self.pending: deque[_Timed] = deque()
+        """What those threads did and the ledger has yet to hear, oldest first."""
+        self.warnings: tuple[str, ...] = ()
+        self._has_worked = False
         self._ledger, self._post = ledger, post
         self._thread = threading.get_ident()
         self._watches: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._drops: list[Timed] = []
+        self._drops: list[_Timed] = []
         self._copies: list[_Block] = []
 
     @contextlib.contextmanager
@@ -53,10 +58,25 @@ class GlooWatch:
             stack.callback(self._watches.clear)
             yield
 
-    def timeline(self, ranges: list[Any], read_allocation: Callable[[Any], None]) -> deque[Timed]:
-        """Return the allocations and frees in the profiler's ranges for gloo, and those that it missed."""
+    def take_events(self, events: list[Any], read_allocation: Callable[[Any], None]) -> list[Any]:
+        """Queue what is in the profiler's ranges for gloo, with the frees that it missed. Return the other events."""
+        ranges = [event for event in events if event.name.startswith(_RANGE_PREFIX)]
         seen = [(each.start_time_ns, functools.partial(read_allocation, each.extra_fields)) for each in _memory(ranges)]
-        return deque(sorted([*seen, *self._drops], key=itemgetter(0)))
+        self.pending = deque(sorted([*seen, *self._drops], key=itemgetter(0)))
+        self._has_worked = bool(ranges)
+        return [event for event in events if not event.name.startswith(_RANGE_PREFIX)]
+
+    def catch_up(self, time_ns: float) -> None:
+        while self.pending and self.pending[0][0] <= time_ns:
+            self.pending.popleft()[1]()
+
+    def finish(self) -> None:
+        self.catch_up(math.inf)
+        self.hand_over([])
+
+    def see_native_collective(self) -> None:
+        if self._has_worked:
+            self.warnings = (_WARNING,)
 
     def hand_over(self, copies: list[int]) -> None:
         """Take the addresses of the copies that a collective made for gloo, and end those of the one before.
@@ -66,6 +86,8 @@ class GlooWatch:
         for block in self._copies:
             self._free(block)
         self._copies = [_Block(address, self._ledger.entry_at(address)) for address in copies]
+        if copies:
+            self.warnings = (_WARNING,)
 
     def _watching_operands(self, collective: Callable[..., Any]) -> Callable[..., Any]:
         def watch_and_run(*args: Any, **kwargs: Any) -> Any:

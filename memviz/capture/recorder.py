@@ -126,6 +126,7 @@ class Recorder:
         else:
             tracker.witness.see_holders(afterwards)
         warnings = [*self._warnings, *[OTHER_THREADS] * tracker.saw_another_thread, *tracker.inventory.warnings]
+        warnings += self._gloo.warnings
         if afterwards is not None and not (self._reader.operators or tracker.ledger.tick or warnings):
             raise MemvizError(NO_TENSOR_WORK)
         ledger = tracker.ledger
